@@ -1,0 +1,1 @@
+"""Each figure in the docs, beside its baseline."""

@@ -1,0 +1,1 @@
+"""One script a graph: its data, its metric and its task."""

@@ -1,0 +1,1 @@
+"""LangGraph graphs built from the programs."""

@@ -1,0 +1,59 @@
+"""Tune the prompts of an unedited LangGraph graph with DSPy, measure the gain, and run it durably."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kit.bridge.nodes import node as node
+    from kit.bridge.program import GraphProgram as GraphProgram
+    from kit.bridge.program import load as load
+    from kit.errors import KitError as KitError
+    from kit.evaluation import graders as graders
+    from kit.evaluation.comparison import compare as compare
+    from kit.evaluation.data import examples as examples
+    from kit.evaluation.evaluate import evaluate as evaluate
+    from kit.evaluation.task import Task as Task
+    from kit.models.budget import Budget as Budget
+    from kit.models.factory import lm as lm
+    from kit.optimize.compile import compile as compile
+    from kit.optimize.race import Race as Race
+    from kit.runtime.checkpoints import checkpointer as checkpointer
+    from kit.runtime.messages import Messages as Messages
+    from kit.runtime.tools import tool as tool
+    from kit.tracking import track as track
+
+# Names load on first use: the three libraries take seconds to import, and `kit --help` needs none of them.
+_HOMES = {
+    "Budget": "kit.models.budget",
+    "GraphProgram": "kit.bridge.program",
+    "KitError": "kit.errors",
+    "Messages": "kit.runtime.messages",
+    "Race": "kit.optimize.race",
+    "Task": "kit.evaluation.task",
+    "checkpointer": "kit.runtime.checkpoints",
+    "compare": "kit.evaluation.comparison",
+    "compile": "kit.optimize.compile",
+    "evaluate": "kit.evaluation.evaluate",
+    "examples": "kit.evaluation.data",
+    "graders": "kit.evaluation.graders",
+    "lm": "kit.models.factory",
+    "load": "kit.bridge.program",
+    "node": "kit.bridge.nodes",
+    "tool": "kit.runtime.tools",
+    "track": "kit.tracking",
+}
+__all__ = list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kit' has no attribute {name!r}")
+        home = import_module(_HOMES[name])
+        globals()[name] = home if name == "graders" else getattr(home, name)
+        return globals()[name]

@@ -1,0 +1,1 @@
+"""A graph as a DSPy program: binding, nodes and saved programs."""

@@ -1,0 +1,1 @@
+"""Examples, the row runner, graders, statistics and reports."""

@@ -1,0 +1,1 @@
+"""Models, their usage and budgets."""

@@ -1,0 +1,1 @@
+"""Durable runs: checkpoints, threads, tools and context."""

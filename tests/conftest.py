@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Set before DSPy and MLflow are imported, and inherited by the processes that tests start.
+os.environ["DSPY_CACHEDIR"] = tempfile.mkdtemp(prefix="kit-test-cache-")
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Give each test its own working folder and an empty reply cache."""
+    import dspy
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "reply-cache"))
+    dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=True)
