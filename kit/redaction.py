@@ -1,0 +1,147 @@
+"""Keeping secrets out of traces, artifacts, error text and logs."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from kit.errors import KitError
+
+MASK = "[REDACTED]"
+# A shorter value is a setting ("true", "none") that would mask ordinary words all over a trace.
+SHORTEST_SECRET = 8
+
+_NAME = (
+    r"(?:api[_-]?key|(?:access|secret|private|license|subscription|account)[_-]key|secret|passw(?:or)?d|passphrase"
+    r"|(?:access|auth|api|bearer|refresh|session|id|hf|bot|security)[_-]?token|authorization|credentials?)"
+)
+_SECRET_FIELD = re.compile(rf"{_NAME}$|^(?:set-)?cookie$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"{_NAME}$|(?:^|_)(?:token|key|pass|secret|password|pat)(?:_\d+)?$|._pwd$", re.I)
+# A bare "token" is as often a word of text or a page marker; only a long unbroken one counts.
+_TOKEN_FIELD = re.compile(r"(?:^|[_-])token$", re.IGNORECASE)
+_TOKEN_VALUE = re.compile(r"\S{12,}")
+_NAME_HINTS = ("key", "secret", "passw", "passphrase", "token", "authorization", "credential", "cookie")
+
+# Each rule is (lower-case hints, pattern). Looking for a hint costs a hundredth of running the pattern.
+# Group 1, where a pattern has one, is the context to keep.
+_RULES = [
+    (hints, re.compile(pattern))
+    for hints, pattern in [
+        (("private key",), r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?s:.*?)(?:-----END [A-Z ]+-----|\Z)"),
+        (("://",), r"(://[^\s:/@\"']{0,256}:)(?!\d+[/?])[^\s/\"']{1,256}(?=@)"),
+        (("bearer",), r"(?i)(bearer\s+)(?=[a-z]{0,24}[\d._~+/=-][\w~+/=-]|[a-z]{24})[\w.~+/=-]{8,}"),
+        (("basic",), r"(?i)(authorization\W{1,6}basic\s+)[\w+/=]{8,}"),
+        (
+            ("sk-", "sk_", "rk_"),
+            r"(?<![A-Za-z0-9])(?:sk-(?=[a-z-]{0,40}[A-Z\d_])[\w-]{16,}|[sr]k_(?:live|test)_\w{16,})",
+        ),
+        (("hf_", "gsk_", "lsv2_", "xai-"), r"(?:hf_|gsk_|xai-)[A-Za-z0-9]{30,}|lsv2_\w{30,}"),
+        (("ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-"), r"(?:gh[posu]_|github_pat_|glpat-)[\w-]{20,}"),
+        (("akia", "asia", "aiza"), r"A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35}"),
+        (("xox",), r"xox[abprs]-[\w-]{10,}"),
+        (("eyj",), r"(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
+        (_NAME_HINTS, rf"(?i)({_NAME}[\"']?\s?[:=]\s?([\"']))(?:(?!\2)[^\n]){{1,4096}}(?=\2)"),
+        (_NAME_HINTS, rf"(?i)((?:{_NAME}|[?&](?:key|token))=)[^\s\"'&,;)]{{6,}}"),
+        (_NAME_HINTS, rf"(?i)({_NAME}: )(?=[a-z]{{0,64}}[\d_!@#$%])[^\s\"',;]{{8,}}"),
+    ]
+]
+_added_patterns: list[re.Pattern[str]] = []
+_added_secrets: set[str] = set()
+
+
+def add_pattern(regex: str | re.Pattern[str]) -> None:
+    """Mask every match of `regex` from now on, wherever the kit masks secrets."""
+    try:
+        pattern = re.compile(regex)
+    except re.error as error:
+        raise KitError(f"{regex!r} is not a regular expression: {error}.") from error
+    if pattern.match(""):
+        raise KitError(f"{regex!r} matches empty text, so it would match everywhere. Make it need a character.")
+    if pattern not in _added_patterns:
+        _added_patterns.append(pattern)
+
+
+def add_secret(value: str) -> None:
+    """Mask this exact value from now on: for a key that has no telling shape and is in no environment variable."""
+    if len(value) >= SHORTEST_SECRET:
+        _added_secrets.add(value)
+
+
+def is_secret_field(name: object, value: object) -> bool:
+    """Whether a mapping's entry is a secret by its name, whatever the value looks like."""
+    if not (isinstance(name, str) and isinstance(value, str) and value):
+        return False
+    return bool(_SECRET_FIELD.search(name) or (_TOKEN_FIELD.search(name) and _TOKEN_VALUE.fullmatch(value)))
+
+
+class Redactor:
+    """The rules and the secrets known at this moment. Reuse one for many values: reading the environment is slow."""
+
+    def __init__(self) -> None:
+        found = {value for name, value in os.environ.copy().items() if _is_secret_variable(name, value)}
+        self._secrets = sorted(found | _added_secrets, key=len, reverse=True)
+        self._patterns = list(_added_patterns)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        lowered = text.lower()
+        for hints, pattern in _RULES:
+            for hint in hints:
+                if hint in lowered:
+                    text = pattern.sub(rf"\g<1>{MASK}" if pattern.groups else MASK, text)
+                    break
+        for pattern in self._patterns:
+            text = pattern.sub(MASK, text)
+        return text
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, Mapping):
+            return {self.value(k): MASK if is_secret_field(k, v) else self.value(v) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        if isinstance(value, tuple):
+            return tuple(self.value(item) for item in value)
+        return value
+
+    def json(self, document: str) -> str:
+        """Redact a JSON document, which stays valid. Most hold no hint of a secret and are never parsed."""
+        if not self._may_hide_a_secret(document):
+            return document
+        value = json.loads(document)
+        masked = self.value(value)
+        return document if masked == value else json.dumps(masked, ensure_ascii=False)
+
+    def _may_hide_a_secret(self, document: str) -> bool:
+        if self._patterns or "\\u" in document:
+            return True
+        # A count of tokens is on every model call and is no hint.
+        lowered = document.lower().replace("tokens", "")
+        return any(hint in lowered for hint in _ALL_HINTS) or any(_escaped(s) in document for s in self._secrets)
+
+
+_ALL_HINTS = tuple({hint: None for hints, _ in _RULES for hint in hints})
+
+
+@lru_cache(maxsize=256)
+def _escaped(secret: str) -> str:
+    return json.dumps(secret, ensure_ascii=False)[1:-1]
+
+
+@lru_cache(maxsize=1024)
+def _is_secret_variable(name: str, value: str) -> bool:
+    return len(value) >= SHORTEST_SECRET and bool(_SECRET_VARIABLE.search(name))
+
+
+def redact(text: str) -> str:
+    """`text` with API keys, tokens, passwords, private keys and secret environment values masked."""
+    return Redactor().text(text)
+
+
+def redact_value(value: Any) -> Any:
+    """A copy of nested mappings, lists and tuples with every secret masked. Other objects pass unchanged."""
+    return Redactor().value(value)
