@@ -1,0 +1,138 @@
+"""`kit.examples`: labelled rows from a file or an iterable, as `dspy.Example`s."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import dspy
+
+from kit.evaluation.formats.common import (
+    MAX_DEPTH,
+    MAX_ROWS,
+    DataError,
+    Record,
+    check_size,
+    field_name,
+    match_key,
+    missing_column,
+    read_text,
+)
+from kit.evaluation.formats.delimited import SEPARATORS, read_delimited
+from kit.evaluation.formats.documents import json_records
+from kit.evaluation.formats.workbooks import read_parquet, read_workbook
+
+
+class Example(dspy.Example):
+    """An example whose fields also answer to other spellings, such as the header's own."""
+
+    def _spelling(self, key: Any) -> Any:
+        if key in self._store or not isinstance(key, str):
+            return key
+        return next((name for name in self._store if match_key(name) == match_key(key)), key)
+
+    def __getattr__(self, key: str) -> Any:
+        return super().__getattr__(key if key.startswith("__") else self._spelling(key))
+
+    def __getitem__(self, key: str) -> Any:
+        return super().__getitem__(self._spelling(key))
+
+    def __contains__(self, key: str) -> bool:
+        return super().__contains__(self._spelling(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(self._spelling(key), default)
+
+
+def examples(
+    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    *,
+    inputs: str | Iterable[str],
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> list[dspy.Example]:
+    """Read CSV, TSV, JSON, JSONL, xlsx, Parquet or any iterable of mappings.
+
+    `inputs` names the columns that go to the graph, under exactly those names. The other columns are labels, in
+    lower case with underscores. Cells of a table stay text. `sheet` chooses a workbook's sheet, and `encoding`
+    overrides the detected one.
+    """
+    names = [inputs] if isinstance(inputs, str) else list(inputs)
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise DataError(f'inputs must name one or more columns, such as inputs="question", not {inputs!r}.')
+    if not isinstance(source, str | os.PathLike):
+        return _collect(_iterable_records(source), names, "The data")
+    path = Path(source).expanduser()
+    try:
+        check_size(path, path.stat().st_size)
+        return _collect(_file_records(path, names, sheet, encoding), names, str(path))
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+
+
+def _file_records(path: Path, inputs: Sequence[str], sheet: str | None, encoding: str | None) -> Iterable[Record]:
+    suffix = path.suffix.lower()
+    if suffix in SEPARATORS:
+        return read_delimited(path, inputs, encoding)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return json_records(path, read_text(path, encoding)[0], inputs)
+    if suffix in (".xlsx", ".xlsm"):
+        return read_workbook(path, inputs, sheet)
+    if suffix == ".parquet":
+        return read_parquet(path)
+    raise DataError(f"Cannot tell the format of {path}. Give a .csv, .tsv, .json, .jsonl, .xlsx or .parquet file.")
+
+
+def _iterable_records(source: Any) -> Iterable[Record]:
+    if isinstance(source, Mapping) or not isinstance(source, Iterable) or hasattr(source, "iterrows"):
+        raise DataError(
+            f"The data must be a path or an iterable of mappings, one a row, not a {type(source).__name__}. "
+            'For a DataFrame, pass frame.to_dict("records").'
+        )
+    return (Record(f"Row {number}", row) for number, row in enumerate(source, 1))
+
+
+def _collect(records: Iterable[Record], inputs: Sequence[str], source: str) -> list[dspy.Example]:
+    given = {match_key(name): name for name in inputs}
+    found = []
+    for record in records:
+        found.append(Example(_fields(record, given)).with_inputs(*inputs))
+        if len(found) > MAX_ROWS:
+            raise DataError(f"{source} holds more than the limit of {MAX_ROWS:,} rows. Use a sample of it.")
+    if not found:
+        raise DataError(f"{source} holds no rows. Add at least one.")
+    return found
+
+
+def _fields(record: Record, inputs: Mapping[str, str]) -> dict[str, Any]:
+    place, row = record
+    if not isinstance(row, Mapping | dspy.Example):
+        raise DataError(f"{place} is {row!r:.60}, not an object with named fields.")
+    fields: dict[str, Any] = {}
+    for column, value in row.items():
+        name = inputs.get(match_key(str(column))) or field_name(str(column))
+        if name in fields:
+            raise DataError(f"{place} has more than one column {name!r}. Rename or remove one.")
+        fields[name] = value
+    if any(name not in fields for name in inputs.values()):
+        raise missing_column(place, inputs.values(), map(str, row))
+    if all(_is_blank(fields[name]) for name in inputs.values()):
+        raise DataError(
+            f"{place} has nothing under {' or '.join(map(repr, inputs.values()))}. Fill it in or remove the row."
+        )
+    _check_depth(fields, place)
+    return fields
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _check_depth(fields: dict[str, Any], place: str) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        level = list({id(child): child for child in children if isinstance(child, dict | list)}.values())
+        if not level:
+            return
+    raise DataError(f"{place} is nested past the limit of {MAX_DEPTH} levels.")

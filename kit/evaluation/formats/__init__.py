@@ -1,0 +1,1 @@
+"""The file formats behind `kit.examples` and the export of rows."""

@@ -1,0 +1,60 @@
+"""What every format shares: the limits, the decoding, and how column names are matched."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import chardet
+
+from kit.errors import KitError
+
+MAX_BYTES = 256 * 2**20
+MAX_ROWS = 1_000_000
+MAX_DEPTH = 100
+
+
+class DataError(KitError):
+    """A data file or row that cannot be read as it stands."""
+
+
+class Record(NamedTuple):
+    place: str
+    """Where a person would look for it, such as "train.csv, line 7"."""
+    fields: Any
+
+
+@lru_cache(maxsize=4096)
+def field_name(column: str) -> str:
+    """The attribute that a column becomes: "Gold Answer" is `gold_answer`."""
+    return re.sub(r"[\s-]+", "_", column.strip().lower())
+
+
+@lru_cache(maxsize=4096)
+def match_key(column: str) -> str:
+    """Equal for names that differ only in case and in how words are joined."""
+    return re.sub(r"(?<=[^_])_+(?=[^_])", "", field_name(column))
+
+
+def missing_column(place: str, wanted: Iterable[str], found: Iterable[str]) -> DataError:
+    columns = [column for column in found if column.strip()]
+    keys = {match_key(column) for column in columns}
+    missing = ", ".join(repr(name) for name in wanted if match_key(name) not in keys)
+    present = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
+    return DataError(f"{place} has no column {missing}. Its columns are: {present}. Rename one, or change the inputs.")
+
+
+def check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise DataError(f"{path} holds more than the limit of {MAX_BYTES // 2**20} MB. Use a sample of it.")
+
+
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
+    """The file's text and its encoding."""
+    raw = path.read_bytes()
+    encoding = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"] or "utf-8"
+    try:
+        return raw.decode(encoding), encoding
+    except (UnicodeError, LookupError) as error:
+        raise DataError(f"Cannot read {path} as {encoding} text: {error}. Save it as UTF-8.") from error

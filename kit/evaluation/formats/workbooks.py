@@ -1,0 +1,84 @@
+"""Excel workbooks and Parquet files."""
+
+import datetime
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from kit.evaluation.formats.common import DataError, Record, check_size
+from kit.evaluation.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, header_rank, table_records
+
+MAX_CELLS = 20_000_000
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>]*(?<!/)>')
+
+
+def read_workbook(path: Path, inputs: Sequence[str], sheet: str | None) -> Iterator[Record]:
+    sheets = _read_sheets(path)
+    if sheet is not None and sheet not in sheets:
+        raise DataError(f"{path} has no sheet {sheet!r}. Its sheets are: {', '.join(sheets)}.")
+    headers = {name: find_header(sheets[name][:HEADER_SEARCH_ROWS], inputs) for name in ([sheet] if sheet else sheets)}
+    fitting = [name for name, header in headers.items() if header_rank(header, inputs)[0] == len(inputs)]
+    if len(fitting) > 1:
+        raise DataError(f"{path} has these columns on several sheets: {', '.join(fitting)}. Choose one with sheet=.")
+    name = max(headers, key=lambda name: header_rank(headers[name], inputs))
+    return table_records(headers[name], sheets[name], inputs, f"{path}, sheet {name}, row")
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
+            check_size(path, sum(group.total_byte_size for group in groups))
+            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches())
+            yield from (Record(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except pyarrow.ArrowException as error:
+        raise DataError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _read_sheets(path: Path) -> dict[str, list[Line]]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        _check_extent(path)
+        with CalamineWorkbook.from_path(path) as book:
+            grids = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise DataError(f"Cannot read {path} as a workbook: {error}. Save it as .xlsx with no password.") from error
+    return {
+        name: [Line(number, [_text(cell) for cell in row]) for number, row in enumerate(grid, 1)]
+        for name, grid in grids.items()
+    }
+
+
+def _check_extent(path: Path) -> None:
+    """A sheet is loaded as a full rectangle, so one far-off cell in a small file could exhaust memory."""
+    with zipfile.ZipFile(path) as archive:
+        check_size(path, sum(member.file_size for member in archive.infolist()))
+        for member in (name for name in archive.namelist() if "worksheets/" in name):
+            rows, letters = 0, set()
+            for cell in _FILLED_CELL.finditer(archive.read(member)):
+                rows = max(rows, int(cell[2]))
+                letters.add(cell[1])
+            last = max(letters, key=lambda column: (len(column), column), default=b"A")
+            columns = sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(last)))
+            if rows * columns > MAX_CELLS:
+                raise DataError(
+                    f"{path} has a sheet that reaches {last.decode()}{rows}, past the limit of {MAX_CELLS:,} cells. "
+                    "Delete stray cells, or use a sample."
+                )
+
+
+def _text(cell: Any) -> str:
+    """A cell as text, so that a sheet and its CSV give the same examples."""
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    if isinstance(cell, float):
+        return str(int(cell)) if cell.is_integer() else f"{cell:.15g}"
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        return str(cell.date())
+    return str(cell)
