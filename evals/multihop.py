@@ -1,0 +1,32 @@
+"""Questions about a made-up encyclopedia, most of which take two searches: kit compile evals/multihop.py
+
+Only questions and final answers are labelled. Compiling finds the examples for the query step by itself.
+"""
+
+from typing import Any
+
+import dspy
+
+import kit
+from evals.encyclopedia import generate
+from graphs.multihop import build
+from programs.multihop import is_good_query
+from programs.search import Search
+
+TRAIN, VAL, TEST = 36, 24, 36
+
+encyclopedia = generate(companies=TRAIN + VAL + TEST)
+rows = kit.examples(encyclopedia.questions, inputs="question")
+graph = build(
+    Search(lambda: encyclopedia.passages), hops=2, best_of=1, checkpointer=kit.checkpointer(".kit/threads.db")
+)
+exact_match = kit.graders.exact_match("answer")
+
+
+def metric(example: dspy.Example, prediction: dspy.Prediction, trace: Any = None) -> float:
+    """Exact match. A run that is to become a demo comes with its trace, and must also have asked good queries."""
+    queries = [outputs["query"] for _, _, outputs in trace or [] if "query" in outputs]
+    return exact_match(example, prediction) and all(is_good_query(example.question, query) for query in queries)
+
+
+task = kit.Task(graph=graph, metric=metric, train=rows[:TRAIN], val=rows[TRAIN:-TEST], test=rows[-TEST:], lm="local")

@@ -1,0 +1,50 @@
+"""Search, write the next query from what was found, search again, answer.
+
+START -> search -> write_query -> search_again -> answer -> END
+                        ^--------------'  (until `hops` searches are done)
+"""
+
+from typing import Any, TypedDict
+
+import dspy
+from langgraph.graph import END, START, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+
+import kit
+from programs.multihop import Answer, query_writer
+from programs.search import Search
+
+
+class State(TypedDict, total=False):
+    question: str
+    context: str
+    searches: int
+    query: str
+    answer: str
+
+
+def build(find: Search, *, hops: int = 2, best_of: int = 1, checkpointer: Any = None) -> CompiledStateGraph:
+    if hops not in (1, 2, 3) or best_of < 1:
+        raise kit.KitError(f"hops must be 1, 2 or 3 and best_of at least 1, not {hops} and {best_of}.")
+
+    def search(state: State) -> State:
+        return {"context": "\n".join(find(state["question"])), "searches": 1}
+
+    def search_again(state: State) -> State:
+        known = state["context"].splitlines()
+        return {"context": "\n".join(known + find(state["query"], skip=known)), "searches": state["searches"] + 1}
+
+    def next_step(state: State) -> str:
+        return "write_query" if state["searches"] < hops else "answer"
+
+    builder = StateGraph(State)
+    builder.add_node("search", search)
+    builder.add_node("write_query", kit.node(query_writer(best_of), inputs=["context", "question"], outputs=["query"]))
+    builder.add_node("search_again", search_again)
+    builder.add_node("answer", kit.node(dspy.Predict(Answer)))
+    builder.add_edge(START, "search")
+    builder.add_conditional_edges("search", next_step, ["write_query", "answer"])
+    builder.add_edge("write_query", "search_again")
+    builder.add_conditional_edges("search_again", next_step, ["write_query", "answer"])
+    builder.add_edge("answer", END)
+    return builder.compile(checkpointer=checkpointer)

@@ -1,0 +1,22 @@
+"""Ready-made metrics. Each works with `kit.evaluate`, `kit.compile` and every stock DSPy optimizer."""
+
+from kit.evaluation.graders.answers import exact_match, f1, numeric, outside_state
+from kit.evaluation.graders.base import Grader, all_of, check_labels, mean_of
+from kit.evaluation.graders.conduct import path, tool_calls
+from kit.evaluation.graders.judging import Agreement, Judge, judge
+
+__all__ = [
+    "Agreement",
+    "Grader",
+    "Judge",
+    "all_of",
+    "check_labels",
+    "exact_match",
+    "f1",
+    "judge",
+    "mean_of",
+    "numeric",
+    "outside_state",
+    "path",
+    "tool_calls",
+]
