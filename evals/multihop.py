@@ -29,4 +29,13 @@ def metric(example: dspy.Example, prediction: dspy.Prediction, trace: Any = None
     return exact_match(example, prediction) and all(is_good_query(example.question, query) for query in queries)
 
 
-task = kit.Task(graph=graph, metric=metric, train=rows[:TRAIN], val=rows[TRAIN:-TEST], test=rows[-TEST:], lm="local")
+# A report puts each failed row down to the first step whose check fails.
+checks = {
+    "write_query": lambda example, step: is_good_query(example.question, step.update["query"]),
+    "search_again": lambda example, step: example.answer in step.update["context"],
+    "answer": lambda example, step: exact_match(example, step.update),
+}
+
+task = kit.Task(
+    graph=graph, metric=metric, checks=checks, train=rows[:TRAIN], val=rows[TRAIN:-TEST], test=rows[-TEST:], lm="local"
+)

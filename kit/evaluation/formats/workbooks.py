@@ -46,13 +46,18 @@ def _read_sheets(path: Path) -> dict[str, list[Line]]:
     try:
         _check_extent(path)
         with CalamineWorkbook.from_path(path) as book:
-            grids = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+            return {name: _lines(book.get_sheet_by_name(name, load_merged_cells=True)) for name in book.sheet_names}
     except (CalamineError, zipfile.BadZipFile) as error:
         raise DataError(f"Cannot read {path} as a workbook: {error}. Save it as .xlsx with no password.") from error
-    return {
-        name: [Line(number, [_text(cell) for cell in row]) for number, row in enumerate(grid, 1)]
-        for name, grid in grids.items()
-    }
+
+
+def _lines(sheet: Any) -> list[Line]:
+    grid = [[_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
+    # A label merged down over several rows is stored in the first alone, but belongs to each.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+        for row in grid[top + 1 : bottom + 1]:
+            row[left : left + 1] = grid[top][left : left + 1]
+    return [Line(number, cells) for number, cells in enumerate(grid, 1)]
 
 
 def _check_extent(path: Path) -> None:

@@ -1,0 +1,52 @@
+"""Each eval script, on made-up rows in its data set's format."""
+
+import json
+import runpy
+from pathlib import Path
+
+import dspy
+import pytest
+
+import kit
+from kit.testing import scripted_lm
+
+SQUAD = {"context": "Ann keeps bees.", "qas": [{"question": "Who?", "answers": [{"text": "Ann"}, {"text": "she"}]}]}
+SETS = {
+    "snips": ({"test.csv": "text,intent\nPlay a song,PlayMusic"}, {"intent": "PlayMusic"}),
+    "banking77": (
+        {"test.csv": "text,category\nLost it,lost", "categories.json": '["fee", "lost"]'},
+        {"intent": "lost"},
+    ),
+    "gsm8k": (
+        {"test.jsonl": json.dumps({"question": "Twice 600?", "answer": "It is <<2*600=1200>>1200.\n#### 1,200"})},
+        {"reasoning": "Double it.", "answer": 1200},
+    ),
+    "hotpotqa": (
+        {
+            "test.jsonl": '{"question": "Who keeps bees?", "answer": "Ann"}',
+            "corpus.jsonl": '{"title": "Ann", "text": "Ann keeps bees."}',
+        },
+        {"query": "Ann", "answer": "Ann"},
+    ),
+    "squad": ({"test.json": json.dumps({"data": [{"paragraphs": [SQUAD]}]})}, {"answer": "she"}),
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_the_script_scores_a_right_reply(name, monkeypatch):
+    files, reply = SETS[name]
+    Path(name).mkdir()
+    for file, content in files.items():
+        Path(name, file).write_text(content)
+    monkeypatch.setenv("KIT_DATA", ".")
+    script = runpy.run_module(f"evals.{name}")
+    with dspy.context(lm=scripted_lm(lambda prompt: {field: reply[field] for field in prompt.output_fields})):
+        assert kit.evaluate(script["task"].graph, script["task"].metric, script["read"]("test")).score == 1
+
+
+@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("folder", ["", "elsewhere"])
+def test_missing_data_says_what_to_set(name, folder, monkeypatch):
+    monkeypatch.setenv("KIT_DATA", folder)
+    with pytest.raises(kit.KitError, match=f"Set KIT_DATA to the folder that holds {name}/"):
+        runpy.run_module(f"evals.{name}")["read"]("test")
