@@ -1,0 +1,97 @@
+"""Keeping a model's outage or refusal apart from a wrong answer."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import dspy
+
+from kit.errors import Halt, KitError
+from kit.models.failures import classify
+from kit.models.meter import meter
+from kit.redaction import redact
+
+T = TypeVar("T")
+
+BACKOFF_SECONDS = (1.0, 3.0, 9.0)
+
+
+class ModelUnavailable(KitError):
+    """An outage outlasted every retry."""
+
+
+class ModelRefused(KitError):
+    """No row can succeed: the key, the model's name or its settings are wrong."""
+
+
+class Stopped(KitError):
+    """The evaluation that this row belongs to has ended."""
+
+
+@dataclass
+class Supervision:
+    """Marks code that runs for an evaluation or a compile, whose top level turns a `Halt` into a result."""
+
+    stop: threading.Event = field(default_factory=threading.Event)
+    keep_calls: bool = False
+
+
+def supervision() -> Supervision | None:
+    return dspy.settings.get("kit_supervision")
+
+
+@contextmanager
+def supervised(keep_calls: bool = False) -> Iterator[Supervision]:
+    current = Supervision(keep_calls=keep_calls)
+    try:
+        with dspy.context(kit_supervision=current):
+            yield current
+    finally:
+        current.stop.set()
+
+
+def halt_if_stopped() -> None:
+    if (current := supervision()) and current.stop.is_set():
+        raise Halt(Stopped("The run was stopped."))
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Run `work` again after an outage, even one that it swallowed. Replies that did arrive replay from the cache."""
+    current = supervision()
+    if current is None or dspy.settings.get("kit_patient"):
+        return work()
+    pauses = iter(BACKOFF_SECONDS)
+    while True:
+        halt_if_stopped()
+        with meter() as calls, dspy.context(kit_patient=True):
+            try:
+                result = work()
+                if (outage := _outage_among(calls.failures)) is None:
+                    return result
+            except Exception as error:
+                if (outage := _outage_among([*calls.failures, error])) is None:
+                    raise
+        if (pause := next(pauses, None)) is None:
+            mend = "Run the same command again when it is back; finished calls are not paid for twice."
+            raise _halt(ModelUnavailable(f"The model stayed unavailable: {describe(outage)}\n{mend}"), outage)
+        current.stop.wait(pause * random.SystemRandom().uniform(0.75, 1.25))
+
+
+def describe(error: BaseException) -> str:
+    return redact(f"{type(error).__name__}: {error}".strip())
+
+
+def _outage_among(errors: list[Exception]) -> Exception | None:
+    for error in errors:
+        if classify(error) == "fatal":
+            mend = "Check the model's name, address and key."
+            raise _halt(ModelRefused(f"The model cannot be used: {describe(error)}\n{mend}"), error)
+    return next((error for error in errors if classify(error) == "outage"), None)
+
+
+def _halt(error: KitError, cause: Exception) -> Halt:
+    error.__cause__ = cause
+    return Halt(error)

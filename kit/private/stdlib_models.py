@@ -1,0 +1,28 @@
+"""Carries budgets and meters into threads and thread pools, which copy no context variables."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import wraps
+from typing import Any
+
+from kit.models import scope
+
+
+def install() -> None:
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    @wraps(start)
+    def start_in_scope(thread: threading.Thread) -> None:
+        scope.bequeath(thread)
+        start(thread)
+
+    @wraps(submit)
+    def submit_in_scope(pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        # Subclasses that run jobs in other interpreters pickle them, which a scope cannot survive.
+        if type(pool).__name__ == "InterpreterPoolExecutor":
+            return submit(pool, job, *args, **kwargs)
+        return submit(pool, scope.job_of(scope.current())(job), *args, **kwargs)
+
+    threading.Thread.start = start_in_scope  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit_in_scope  # type: ignore[method-assign, assignment]
