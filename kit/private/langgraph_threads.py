@@ -1,0 +1,91 @@
+"""What the checkpointer needs of LangGraph beyond its public names."""
+
+import functools
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph._internal._config import ensure_config
+from langgraph._internal._constants import CONFIG_KEY_DURABILITY, CONFIG_KEY_TASK_ID
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.base import Checkpoint
+from langgraph.checkpoint.base import id as checkpoint_ids
+from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES as SAFE_TYPES
+from langgraph.checkpoint.serde.jsonplus import _msgpack_default as stock_encoding
+from langgraph.checkpoint.serde.types import TASKS
+from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+from langgraph.constants import START
+from langgraph.graph.message import _add_messages_indexed
+from langgraph.pregel import Pregel
+from langgraph.pregel._messages import _messages_delta_reducer
+
+__all__ = ["SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
+
+
+def wrap_graph_method(name: str, wrap: Callable[[Any], Any]) -> None:
+    original = getattr(Pregel, name)
+    setattr(Pregel, name, functools.wraps(original)(wrap(original)))
+
+
+def outermost_config(graph: Pregel, config: RunnableConfig | None) -> RunnableConfig | None:
+    """The config that a call will run under, or None when it is a subgraph's part in a larger run."""
+    merged = ensure_config(graph.config, config)
+    return None if CONFIG_KEY_TASK_ID in merged["configurable"] else merged
+
+
+def configured_durability(config: RunnableConfig) -> str | None:
+    return config["configurable"].get(CONFIG_KEY_DURABILITY)
+
+
+def has_next_step(checkpoint: Checkpoint) -> bool:
+    """Whether a node is due, read from the trigger channels so that it needs no graph."""
+    return any(_is_trigger(channel, value) for channel, value in checkpoint["channel_values"].items())
+
+
+def _is_trigger(channel: str, value: Any) -> bool:
+    if channel.startswith("join:"):
+        arrived = value if isinstance(value, set) else value[0]  # A deferred join also holds a flag.
+        return len(arrived) > channel.count("+")
+    return channel == START or channel.startswith("branch:to:") or (channel == TASKS and bool(value))
+
+
+def node_of_task(task_path: str, checkpoint: Checkpoint | None) -> str | None:
+    kind, _, rest = task_path.partition(", ")
+    if kind == "~__pregel_pull":
+        return rest
+    position = rest.partition(", ")[0]
+    sends = checkpoint["channel_values"].get(TASKS, ()) if checkpoint else ()
+    return sends[int(position)].node if position.isdigit() and int(position) < len(sends) else None
+
+
+def issue_ids_after(checkpoint_id: str) -> None:
+    """Savers order checkpoints by the time in their ids, so a clock that lags would hide every new one."""
+    try:
+        written = checkpoint_ids.UUID(checkpoint_id)
+    except ValueError:
+        return
+    if written.version == 6 and written.time > (checkpoint_ids._last_v6_timestamp or 0):
+        checkpoint_ids._last_v6_timestamp = written.time  # type: ignore[assignment]
+
+
+def time_of(checkpoint_id: str) -> float:
+    ticks_at_unix_epoch = 0x01B21DD213814000
+    return (checkpoint_ids.UUID(str(uuid.UUID(checkpoint_id))).time - ticks_at_unix_epoch) / 1e7
+
+
+class AddMessagesDelta(DeltaChannel):
+    """A delta channel that merges exactly as `add_messages` does."""
+
+    def __init__(self, reducer: Any = None, typ: Any = None, *, snapshot_frequency: int = 100) -> None:
+        # LangGraph gives strings and tuples lasting ids only for this reducer, and then calls its indexed form.
+        super().__init__(_messages_delta_reducer, typ, snapshot_frequency=snapshot_frequency)
+        self._indexed_reducer = _add_each
+
+
+def _add_each(messages: Any, writes: Sequence[Any], index: Any) -> tuple[Any, Any, Any]:
+    merged = (messages, None, None)
+    for write in writes:
+        merged = _add_messages_indexed(merged[0], write, index)  # type: ignore[assignment]
+        index = None if merged[1] is None else merged
+    return merged

@@ -1,0 +1,116 @@
+"""One row a thread: its version, which makes every write a compare and swap, and what a listing shows."""
+
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from kit.private.langgraph_threads import has_next_step, time_of
+from kit.runtime.checkpoints.errors import ThreadConflict, Unstorable
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.base import Checkpoint
+
+    from kit.runtime.checkpoints.saver import Checkpointer
+
+WRITER = "__kit_writer"
+STATUSES = ("running", "waiting", "failed", "stopped", "done")
+
+_HAS_WRITE = """EXISTS (SELECT 1 FROM {writes} w WHERE w.thread_id = t.thread_id AND w.checkpoint_ns = ''
+    AND w.checkpoint_id = t.head AND w.channel = '{channel}')"""
+_ADVANCE = """UPDATE kit_threads SET writer = ?, stamp = ?, program = ?
+    WHERE thread_id = ? AND (writer = ? OR stamp = ?)"""
+_BEGIN = "INSERT INTO kit_threads (writer, stamp, program, thread_id) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+_ADOPT = """INSERT INTO kit_threads (thread_id, writer, stamp, head)
+    SELECT thread_id, '', '', MAX(checkpoint_id) FROM checkpoints WHERE checkpoint_ns = '' GROUP BY thread_id"""
+
+
+@dataclass(eq=False)
+class Writer:
+    """A run's right to write: it lasts until anyone else writes to the thread."""
+
+    thread_id: str
+    id: str
+    stamp: str | None
+    program: str | None
+    has_written: bool = False
+    unstorable: Unstorable | None = None
+
+
+@dataclass(frozen=True)
+class ThreadSummary:
+    id: str
+    status: str
+    updated: datetime
+    program: str | None
+
+
+class Index:
+    def __init__(self, saver: "Checkpointer") -> None:
+        self._saver = saver
+
+    def adopt_existing_threads(self) -> None:
+        self._saver.execute(_ADOPT)
+
+    def writer(self, thread_id: str, writer_id: str) -> Writer:
+        rows = self._saver.query("SELECT stamp, program FROM kit_threads WHERE thread_id = ?", thread_id)
+        return Writer(thread_id, writer_id, *(rows[0] if rows else (None, None)))
+
+    def is_current(self, writer: Writer) -> bool:
+        rows = self._saver.query("SELECT writer, stamp FROM kit_threads WHERE thread_id = ?", writer.thread_id)
+        return not rows or rows[0][0] == writer.id or rows[0][1] == writer.stamp
+
+    def advance(self, writer: Writer) -> None:
+        """Within a transaction: take the thread for this write, or refuse it."""
+        mark = (writer.id, uuid.uuid4().hex, writer.program, writer.thread_id)
+        if self._saver.execute(_ADVANCE, *mark, writer.id, writer.stamp):
+            return
+        is_new = writer.stamp is None and not writer.has_written  # Otherwise a missing row means a deleted thread.
+        if not (is_new and self._saver.execute(_BEGIN, *mark)):
+            raise conflict(writer.thread_id)
+
+    def touch(self, thread_id: str) -> None:
+        """Within a transaction: take the thread for a write that belongs to no run."""
+        self._saver.execute(
+            "INSERT INTO kit_threads (thread_id, writer, stamp) VALUES (?, '', ?) "
+            "ON CONFLICT (thread_id) DO UPDATE SET writer = '', stamp = excluded.stamp",
+            thread_id,
+            uuid.uuid4().hex,
+        )
+
+    def set_head(self, thread_id: str, checkpoint: "Checkpoint") -> None:
+        update = "UPDATE kit_threads SET head = ?, unfinished = ? WHERE thread_id = ?"
+        self._saver.execute(update, checkpoint["id"], int(has_next_step(checkpoint)), thread_id)
+
+    def summaries(self, thread_id: str | None = None) -> list[ThreadSummary]:
+        """Every thread, or just one, latest first. No checkpoint is opened."""
+        paused, failed = (
+            _HAS_WRITE.format(writes=self._saver.writes_table, channel=name) for name in ("__interrupt__", "__error__")
+        )
+        only = ("AND thread_id = ?", thread_id) if thread_id is not None else ("",)
+        rows = self._saver.query(
+            f"SELECT thread_id, head, program, unfinished, {paused}, {failed} FROM kit_threads t "
+            f"WHERE head IS NOT NULL {only[0]} ORDER BY head DESC",
+            *only[1:],
+        )
+        return [
+            ThreadSummary(name, self._status(name, *flags), datetime.fromtimestamp(time_of(head), UTC), program)
+            for name, head, program, *flags in rows
+        ]
+
+    def _status(self, thread_id: str, unfinished: int | None, paused: bool, failed: bool) -> str:
+        if unfinished is None:  # Last written by a stock saver.
+            head = self._saver.get({"configurable": {"thread_id": thread_id}})
+            unfinished = head is not None and has_next_step(head)
+        if not (unfinished or paused):
+            return "done"
+        if self._saver.presence.is_running(thread_id):
+            return "running"
+        return "failed" if failed else "waiting" if paused else "stopped"
+
+
+def conflict(thread_id: str) -> ThreadConflict:
+    return ThreadConflict(
+        f"Thread {thread_id!r} was changed by another run after this one read it, so this write was refused and "
+        "the other run's work is kept. Read the thread again and retry, or use another thread id."
+    )

@@ -1,0 +1,264 @@
+"""What the kit adds to a stock saver, written once for every database."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import builtins
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Self
+from weakref import WeakSet
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+)
+
+from kit.private.langgraph_threads import issue_ids_after, node_of_task
+from kit.runtime.checkpoints import upkeep
+from kit.runtime.checkpoints.errors import StorageError, Unstorable
+from kit.runtime.checkpoints.index import WRITER, Index, Writer, conflict
+from kit.runtime.checkpoints.presence import Presence
+from kit.runtime.checkpoints.records import Records
+
+FORMAT = 1
+_TABLES = (
+    "CREATE TABLE kit_format (version INTEGER NOT NULL)",
+    f"INSERT INTO kit_format VALUES ({FORMAT})",
+    """CREATE TABLE kit_threads (thread_id TEXT PRIMARY KEY, writer TEXT NOT NULL, stamp TEXT NOT NULL,
+        head TEXT, unfinished INTEGER, program TEXT)""",
+    """CREATE TABLE kit_records (thread_id TEXT NOT NULL, key TEXT NOT NULL, type TEXT NOT NULL, value {blob} NOT NULL,
+        PRIMARY KEY (thread_id, key))""",
+)
+_open_savers: WeakSet[Checkpointer] = WeakSet()
+
+
+class Checkpointer(BaseCheckpointSaver[str], ABC):
+    """Goes ahead of a stock saver among a class's bases, and calls on it for the checkpoints themselves."""
+
+    location: str
+    presence: Presence
+    writes_table: str
+    checkpoint_tables: tuple[str, ...]
+
+    def _start(self) -> None:
+        self.lock: Any = threading.RLock()
+        self.records = Records(self)
+        self.index = Index(self)
+        _open_savers.add(self)
+
+    @abstractmethod
+    def transaction(self, *, write: bool = True, flush: bool = True) -> AbstractContextManager[None]:
+        """All or nothing; an inner one joins the outer. With `flush`, a commit survives a power cut."""
+
+    @abstractmethod
+    def query(self, sql: str, *parameters: Any) -> builtins.list[Any]: ...
+
+    @abstractmethod
+    def execute(self, sql: str, *parameters: Any) -> int:
+        """Run a statement and return how many rows it changed."""
+
+    @abstractmethod
+    def reclaim_space(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Disconnect. The next use connects again."""
+
+    def before_fork(self) -> None:
+        self.lock.acquire()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        self.lock.release()
+        if in_child:
+            self.presence.forget()
+
+    def _create_tables(self, blob_type: str) -> None:
+        for statement in _TABLES:
+            self.execute(statement.format(blob=blob_type))
+        self.index.adopt_existing_threads()
+
+    def _check_format(self) -> None:
+        [(version,)] = self.query("SELECT MAX(version) FROM kit_format")
+        if version != FORMAT:
+            raise StorageError(
+                f"{self.location} is in thread format {version}, and this version of the kit reads format {FORMAT}. "
+                "Upgrade langgraph-dspy-kit."
+            )
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        with self.transaction(write=False):
+            saved = super().get_tuple(_with_text_id(config))
+        if saved:
+            issue_ids_after(saved.checkpoint["id"])
+        return saved
+
+    def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:  # type: ignore[override]
+        # Read to the end at once: a half-read listing would hold the connection.
+        with self.transaction(write=False):
+            return iter([*super().list(config and _with_text_id(config), **options)])
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        with self.transaction(write=False):
+            return super().get_delta_channel_history(config=_with_text_id(config), channels=channels)
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        config = _with_text_id(config)
+        try:
+            with self._turn(config, flush=True) as writer:
+                if writer is None and metadata.get("source") != "fork":
+                    self._check_parent_is_head(config, checkpoint)
+                stored = self._store(config, checkpoint, metadata, new_versions)
+                if not config["configurable"].get("checkpoint_ns"):
+                    self.index.set_head(config["configurable"]["thread_id"], checkpoint)
+                return stored
+        except Unstorable as error:
+            raise Unstorable(error.problem, self._bad_key(checkpoint["channel_values"].items())) from None
+
+    def _store(self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, versions: Any) -> RunnableConfig:
+        return super().put(config, checkpoint, metadata, versions)
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        config = _with_text_id(config)
+        try:
+            # A node's output is flushed by the checkpoint that follows it; a pause or an error has none.
+            with self._turn(config, flush=any(channel in WRITES_IDX_MAP for channel, _ in writes)):
+                super().put_writes(config, writes, task_id, task_path)
+        except Unstorable as error:
+            named = Unstorable(error.problem, self._bad_key(writes), node_of_task(task_path, self.get(config)))
+            if writer := config["configurable"].get(WRITER):
+                writer.unstorable = writer.unstorable or named
+            raise named from None
+
+    @contextmanager
+    def _turn(self, config: RunnableConfig, *, flush: bool) -> Iterator[Writer | None]:
+        thread_id, writer = config["configurable"]["thread_id"], config["configurable"].get(WRITER)
+        if writer and writer.thread_id != thread_id:
+            writer = None
+        with self.lock:
+            with self.transaction(flush=flush):
+                self.index.advance(writer) if writer else self.index.touch(thread_id)
+                yield writer
+            if writer:
+                writer.has_written = True
+
+    def _check_parent_is_head(self, config: RunnableConfig, checkpoint: Checkpoint) -> None:
+        place = config["configurable"]
+        latest = "SELECT MAX(checkpoint_id) FROM checkpoints WHERE thread_id = ? AND checkpoint_ns = ?"
+        [(head,)] = self.query(latest, place["thread_id"], place.get("checkpoint_ns", ""))
+        if head not in (None, place.get("checkpoint_id"), checkpoint["id"]):
+            raise conflict(place["thread_id"])
+
+    def _bad_key(self, values: Any) -> str | None:
+        for key, value in values:
+            try:
+                self.serde.dumps_typed(value)
+            except Unstorable:
+                is_input = key == "__start__" and isinstance(value, dict)
+                return self._bad_key(value.items()) if is_input else key
+        return None
+
+    def delete_thread(self, thread_id: str) -> None:
+        with self.transaction():
+            for table in ("kit_threads", "kit_records", *self.checkpoint_tables):
+                self.execute(f"DELETE FROM {table} WHERE thread_id = ?", str(thread_id))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        upkeep.prune(self, thread_ids, strategy)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await asyncio.to_thread(self.get_tuple, config)
+
+    async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:  # type: ignore[override]
+        for saved in await asyncio.to_thread(self.list, config, **options):
+            yield saved
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await asyncio.to_thread(self.get_delta_channel_history, config=config, channels=channels)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await asyncio.to_thread(self.put, config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await asyncio.to_thread(self.delete_thread, thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"checkpointer({self.location!r})"
+
+
+def _with_text_id(config: RunnableConfig) -> RunnableConfig:
+    place = config["configurable"]
+    if isinstance(place.get("thread_id", ""), str):
+        return config
+    return {**config, "configurable": {**place, "thread_id": str(place["thread_id"])}}
+
+
+def look_after_connections() -> None:
+    """A connection must not cross a fork, and closing at exit folds SQLite's log back into its file."""
+    forking = threading.local()
+
+    def before_fork() -> None:
+        forking.savers = sorted(_open_savers, key=id)
+        for saver in forking.savers:
+            saver.before_fork()
+
+    def after_fork(in_child: bool) -> None:
+        for saver in forking.savers:
+            saver.after_fork(in_child=in_child)
+        forking.savers = []
+
+    def at_exit() -> None:
+        for saver in [*_open_savers]:
+            if saver.lock.acquire(blocking=False):  # A daemon thread may be mid-write; never wait for it.
+                saver.close()
+                saver.lock.release()
+
+    os.register_at_fork(
+        before=before_fork, after_in_parent=lambda: after_fork(False), after_in_child=lambda: after_fork(True)
+    )
+    atexit.register(at_exit)

@@ -1,0 +1,98 @@
+"""Pruning and forking threads."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from langgraph.checkpoint.base import CheckpointTuple
+
+from kit.errors import KitError
+from kit.private.langgraph_threads import has_next_step
+from kit.runtime.checkpoints.extract import Extract, address
+from kit.runtime.checkpoints.index import WRITER, Writer
+
+if TYPE_CHECKING:
+    from kit.runtime.checkpoints.saver import Checkpointer
+
+
+def prune(saver: Checkpointer, thread_ids: Sequence[str], strategy: str) -> list[str]:
+    """Keep only what each thread needs to go on, or delete it. Running threads are left alone; returns the others."""
+    if isinstance(thread_ids, str) or strategy not in ("keep_latest", "delete"):
+        raise KitError("Pruning takes a list of thread ids, and the strategy 'keep_latest' or 'delete'.")
+    pruned = [str(thread_id) for thread_id in thread_ids if _prune_one(saver, str(thread_id), strategy)]
+    saver.reclaim_space()
+    return pruned
+
+
+def _prune_one(saver: Checkpointer, thread_id: str, strategy: str) -> bool:
+    # A run that starts after this check waits for the transaction at its first write.
+    writer = saver.index.writer(thread_id, uuid.uuid4().hex)
+    if saver.presence.is_running(thread_id):
+        return False
+    with saver.transaction(flush=False):
+        saver.execute("UPDATE kit_threads SET stamp = stamp WHERE thread_id = ?", thread_id)
+        if not saver.index.is_current(writer):
+            return False
+        if strategy == "delete":
+            saver.delete_thread(thread_id)
+        elif head := saver.get_tuple(address(thread_id)):
+            _keep_latest(saver, head, writer)
+    return True
+
+
+def _keep_latest(saver: Checkpointer, head: CheckpointTuple, writer: Writer) -> None:
+    thread_id = writer.thread_id
+    kept = extract(saver, head)
+    for table in saver.checkpoint_tables:
+        saver.execute(f"DELETE FROM {table} WHERE thread_id = ?", thread_id)
+    kept.write_to(saver, thread_id, **{WRITER: writer})
+    # The state is the same, so a run that has just read it may still write.
+    saver.execute("UPDATE kit_threads SET stamp = COALESCE(?, stamp) WHERE thread_id = ?", writer.stamp, thread_id)
+    if not has_next_step(head.checkpoint):
+        saver.execute("DELETE FROM kit_records WHERE thread_id = ? AND key LIKE ?", thread_id, "step:%")
+
+
+def fork(saver: Checkpointer, source: CheckpointTuple, thread_id: str) -> None:
+    original = source.config["configurable"]["thread_id"]
+    with saver.transaction():
+        if saver.get_tuple(address(thread_id)):
+            raise KitError(f"Thread {thread_id!r} already exists. Choose another name for the fork.")
+        writer = Writer(thread_id, uuid.uuid4().hex, None, saver.index.writer(original, "").program)
+        origin = f"{original}@{source.checkpoint['id']}"
+        extract(saver, source).write_to(saver, thread_id, forked_from=origin, **{WRITER: writer})
+        # The state may hold handles to long tool outputs. Effects and approvals stay with the original.
+        saver.execute(
+            "INSERT INTO kit_records SELECT ?, key, type, value FROM kit_records WHERE thread_id = ? AND key LIKE ? "
+            "ON CONFLICT DO NOTHING",
+            *(thread_id, original, "output:%"),
+        )
+
+
+def extract(saver: Checkpointer, source: CheckpointTuple, *, afresh: bool = False) -> Extract:
+    """The thread as it stood at `source`, subgraphs included.
+
+    At the thread's head, the step under way is kept as it is, unless `afresh`. Anywhere else it will run again.
+    """
+    place = source.config["configurable"]
+    thread_id = place["thread_id"]
+    chain = {**source.metadata.get("parents", {}), place["checkpoint_ns"]: place["checkpoint_id"]}
+    latest = "SELECT checkpoint_ns, MAX(checkpoint_id) FROM checkpoints WHERE thread_id = ? {} GROUP BY checkpoint_ns"
+    paths = f"""SELECT task_id, MAX(task_path) FROM {saver.writes_table}
+        WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ? GROUP BY task_id"""
+    with saver.transaction(write=False):
+        heads = dict(saver.query(latest.format(""), thread_id))
+        as_it_is = not afresh and all(heads.get(namespace) == id for namespace, id in chain.items())
+        if not as_it_is:
+            heads = dict(saver.query(latest.format("AND checkpoint_id <= ?"), thread_id, place["checkpoint_id"]))
+        kept = Extract()
+        for namespace, checkpoint_id in sorted((heads | chain).items()):
+            # A namespace with no task id in it belongs to a subgraph that remembers between calls.
+            is_needed = namespace in chain or ":" not in namespace
+            if not (is_needed or checkpoint_id > chain[""]):
+                continue
+            if saved := saver.get_tuple(address(thread_id, namespace, checkpoint_id)):
+                kept.add(saver, saved, with_writes=as_it_is)
+                kept.task_paths.update(saver.query(paths, thread_id, namespace, checkpoint_id))
+    return kept
