@@ -18,11 +18,16 @@ _NAME = (
     r"|(?:access|auth|api|bearer|refresh|session|id|hf|bot|security)[_-]?token|authorization|credentials?)"
 )
 _SECRET_FIELD = re.compile(rf"{_NAME}$|^(?:set-)?cookie$", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(rf"{_NAME}$|(?:^|_)(?:token|key|pass|secret|password|pat)(?:_\d+)?$|._pwd$", re.I)
+_SECRET_VARIABLE = re.compile(rf"(?:{_NAME}|(?:^|_)(?:token|pass)|._pwd)(?:_\w{{1,12}})?(?<!_FILE|_PATH|_NAME)$", re.I)
+_KEY_VARIABLE = re.compile(r"(?:^|_)(?:key|pat)(?:_\d+)?$", re.IGNORECASE)
 # A bare "token" is as often a word of text or a page marker; only a long unbroken one counts.
 _TOKEN_FIELD = re.compile(r"(?:^|[_-])token$", re.IGNORECASE)
 _TOKEN_VALUE = re.compile(r"\S{12,}")
+_WORDS = re.compile(r"[a-z]{1,14}(?:[_.-][a-z]{1,14})*")
 _NAME_HINTS = ("key", "secret", "passw", "passphrase", "token", "authorization", "credential", "cookie")
+# Such a word is common in prose. It is a hint only where a value follows it.
+_ASSIGNMENTS = {hint: re.compile(rf"""{hint}(?:d|ord|s)?\\?["']?\s?[:=]""") for hint in _NAME_HINTS}
+_ASSIGNMENTS["token"] = re.compile(r"""token\\?["']?\s?[:=]""")
 
 # Each rule is (lower-case hints, pattern). Looking for a hint costs a hundredth of running the pattern.
 # Group 1, where a pattern has one, is the context to keep.
@@ -42,7 +47,7 @@ _RULES = [
         (("akia", "asia", "aiza"), r"A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35}"),
         (("xox",), r"xox[abprs]-[\w-]{10,}"),
         (("eyj",), r"(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"),
-        (_NAME_HINTS, rf"(?i)({_NAME}[\"']?\s?[:=]\s?([\"']))(?:(?!\2)[^\n]){{1,4096}}(?=\2)"),
+        (_NAME_HINTS, rf"(?i)({_NAME}[\"']? ?[:=] ?([\"']))(?:(?!\2)[^\n]){{1,4096}}(?=\2)"),
         (_NAME_HINTS, rf"(?i)((?:{_NAME}|[?&](?:key|token))=)[^\s\"'&,;)]{{6,}}"),
         (_NAME_HINTS, rf"(?i)({_NAME}: )(?=[a-z]{{0,64}}[\d_!@#$%])[^\s\"',;]{{8,}}"),
     ]
@@ -89,10 +94,8 @@ class Redactor:
             text = text.replace(secret, MASK)
         lowered = text.lower()
         for hints, pattern in _RULES:
-            for hint in hints:
-                if hint in lowered:
-                    text = pattern.sub(rf"\g<1>{MASK}" if pattern.groups else MASK, text)
-                    break
+            if _has_hint(lowered, hints):
+                text = pattern.sub(rf"\g<1>{MASK}" if pattern.groups else MASK, text)
         for pattern in self._patterns:
             text = pattern.sub(MASK, text)
         return text
@@ -119,12 +122,17 @@ class Redactor:
     def _may_hide_a_secret(self, document: str) -> bool:
         if self._patterns or "\\u" in document:
             return True
-        # A count of tokens is on every model call and is no hint.
-        lowered = document.lower().replace("tokens", "")
-        return any(hint in lowered for hint in _ALL_HINTS) or any(_escaped(s) in document for s in self._secrets)
+        return _has_hint(document.lower(), _ALL_HINTS) or any(_escaped(s) in document for s in self._secrets)
 
 
 _ALL_HINTS = tuple({hint: None for hints, _ in _RULES for hint in hints})
+
+
+def _has_hint(lowered: str, hints: tuple[str, ...]) -> bool:
+    for hint in hints:  # noqa: SIM110 - a generator would double the cost of the hottest loop in tracing.
+        if hint in lowered and (hint not in _ASSIGNMENTS or _ASSIGNMENTS[hint].search(lowered)):
+            return True
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -134,7 +142,10 @@ def _escaped(secret: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _is_secret_variable(name: str, value: str) -> bool:
-    return len(value) >= SHORTEST_SECRET and bool(_SECRET_VARIABLE.search(name))
+    if len(value) < SHORTEST_SECRET:
+        return False
+    # SORT_KEY=question names a field, and masking it would spoil every trace.
+    return bool(_SECRET_VARIABLE.search(name) or (_KEY_VARIABLE.search(name) and not _WORDS.fullmatch(value)))
 
 
 def redact(text: str) -> str:

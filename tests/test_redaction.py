@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kit import redaction
+from kit.errors import KitError
+from kit.redaction import MASK, Redactor, add_pattern, add_secret, redact, redact_value
+
+BODY = "Zx81" * 9
+# (text, the part that must go). Built from pieces, so that no scanner takes this file for a leak.
+LEAKS = [
+    (f"Incorrect API key provided: sk-proj-{BODY}.", BODY),
+    (f"sk-ant-api03-{BODY}", BODY),
+    (f"hf_{BODY}", BODY),
+    (f"https://ghp_{BODY}@example.com/repo.git", BODY),
+    ("AKIA" + "Q7" * 8, "Q7Q7"),
+    (f"xoxb-{BODY}", BODY),
+    (f"eyJ{BODY}.eyJ{BODY}.{BODY}", BODY),
+    (f"Authorization: Bearer {BODY}", BODY),
+    ("authorization: basic dXNlcjpodW50ZXIy", "dXNlcjpodW50ZXIy"),
+    ("postgresql://app:hunter2@db.example.com/app", "hunter2"),
+    ("redis://:p@ss@cache.example.com", "p@ss"),
+    (f"https://example.com/v1?key={BODY}&page=2", BODY),
+    (f"-----BEGIN RSA PRIVATE KEY-----\n{BODY}\n-----END RSA PRIVATE KEY-----", BODY),
+    (f"-----BEGIN PRIVATE KEY-----\n{BODY} cut off", BODY),
+    ("LM(api_key='plain words')", "plain words"),
+    ('{"Password": "open sesame"}', "open sesame"),
+    ("host=db password=hunter22 user=app", "hunter22"),
+    ("my password: hunter22", "hunter22"),
+    (f"X-Api-Key: {BODY}", BODY),
+]
+ORDINARY = [
+    "The bearer of bad news bought a task-force-management-handbook.",
+    "max_tokens=100000 and input_tokens: 12345678",
+    "I forgot my password: what should I do?",
+    "http://localhost:8000/users/a@example.com",
+    "Her secret: patience. The key: practice. A basic guide to Asia.",
+    "sk-learn-compatible-estimators",
+]
+
+
+@pytest.fixture(autouse=True)
+def nothing_added(monkeypatch):
+    monkeypatch.setattr(redaction, "_added_patterns", [])
+    monkeypatch.setattr(redaction, "_added_secrets", set())
+
+
+@pytest.mark.parametrize(("text", "secret"), LEAKS)
+def test_secrets_go_from_text_and_from_json(text, secret):
+    assert secret not in redact(text)
+    assert MASK in redact(text)
+    assert json.loads(Redactor().json(json.dumps([text]))) == [redact(text)]
+
+
+@pytest.mark.parametrize("text", ORDINARY)
+def test_ordinary_text_is_left_alone(text):
+    assert redact(text) == text
+
+
+def test_fields_are_masked_by_name_at_any_depth():
+    state = {"user": "ada", "calls": [({"OPENAI_API_KEY": "x", "token": "a1b2c3d4e5f6g7"},)], "token": "cat", "n": 3}
+    masked = [({"OPENAI_API_KEY": MASK, "token": MASK},)]
+    assert redact_value(state) == {"user": "ada", "calls": masked, "token": "cat", "n": 3}
+
+
+def test_values_of_secret_looking_variables_are_masked_as_soon_as_they_are_set(monkeypatch):
+    text = 'we"ird välue, question, true'
+    assert redact(text) == text
+    for name, value in {"ACME_TOKEN": 'we"ird välue', "SORT_KEY": "question", "USE_SECRET": "true"}.items():
+        monkeypatch.setenv(name, value)
+    assert redact(text) == f"{MASK}, question, true"
+    for ascii_only in (True, False):
+        assert json.loads(Redactor().json(json.dumps(text, ensure_ascii=ascii_only))) == redact(text)
+
+
+def test_users_add_patterns_and_values():
+    add_pattern(r"(ACME)-\d{4}")
+    add_secret("no telling shape")
+    assert redact("ACME-1234 has no telling shape") == f"{MASK} has {MASK}"
+
+
+@pytest.mark.parametrize(("pattern", "cause"), [("(", "not a regular expression"), ("a*", "matches empty text")])
+def test_a_bad_pattern_is_refused(pattern, cause):
+    with pytest.raises(KitError, match=cause):
+        add_pattern(pattern)
+
+
+texts = st.lists(st.sampled_from([text for text, _ in LEAKS] + ORDINARY) | st.text(max_size=5), max_size=3).map(
+    "\n".join
+)
+names = st.sampled_from(["password", "Token", "api-key", "cookie", "credentials", "note"])
+values = st.recursive(
+    texts | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(names, inner), max_leaves=5
+)
+
+
+@given(values)
+def test_the_shortcut_for_json_misses_nothing(value):
+    assert json.loads(Redactor().json(json.dumps(value, ensure_ascii=False))) == redact_value(value)
+
+
+@pytest.mark.parametrize(
+    "piece", ["://a:", "eyJ", "sk-", "bearer ", "password: ", "secret='", "-----BEGIN private key"]
+)
+def test_long_runs_of_near_misses_are_searched_to_the_end(piece):
+    assert BODY not in redact(piece * 20_000 + f"\nhf_{BODY}")
