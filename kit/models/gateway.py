@@ -32,6 +32,7 @@ class Exchange(ABC, Generic[Result]):
     def __init__(self, model: str, key: str | None) -> None:
         self.model = model
         self.key = key  # None when the reply is not to be cached
+        self.id: str | None = None
         self._started = time.perf_counter()
 
     @abstractmethod
@@ -54,7 +55,7 @@ class Exchange(ABC, Generic[Result]):
     def count(self, result: Result, *, replayed: bool = False) -> Result:
         seconds = time.perf_counter() - self._started
         for call in self.calls(result):
-            announce(replace(call, node=current_node(), replayed=replayed, seconds=seconds))
+            announce(replace(call, node=current_node(), replayed=replayed, seconds=seconds, id=self.id))
         return result
 
     @contextmanager

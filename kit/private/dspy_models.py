@@ -14,6 +14,7 @@ from dspy.clients.call_result import CACHE_FORMAT, CallResult, response_text
 from dspy.clients.errors import error_boundary
 from dspy.clients.lm15_boundary import history_messages, request_kwargs
 from dspy.clients.model_metadata import model_info
+from dspy.utils.callback_context import ACTIVE_CALL_ID
 
 from kit.models import gateway, scope
 from kit.models.identity import digest, identity
@@ -83,6 +84,7 @@ class DspyExchange(gateway.Exchange[CallResult]):
         self.call = replace(call, request=self._sampled(call, trial), cache=False)
         self.request = self._cache_request(call, trial) if call.cache else None
         super().__init__(lm.model, cache_key(self.request) if self.request else None)
+        self.id = ACTIVE_CALL_ID.get()
 
     def _sampled(self, call: execution.PreparedCall, trial: int) -> lm15.Request:
         """Give each trial its own seed, where the user fixed one or the engine asks for one."""

@@ -50,7 +50,7 @@ def model_identity(model: BaseChatModel) -> str | None:
 
 
 class ChatExchange(gateway.Exchange[ChatResult]):
-    def __init__(self, model: BaseChatModel, messages: list[BaseMessage], options: dict[str, Any]) -> None:
+    def __init__(self, model: BaseChatModel, messages: list[BaseMessage], options: dict[str, Any], run: Any) -> None:
         trial = scope.current().trial
         self.messages, self.options = messages, options
         self.own_cache = _own_cache(model)
@@ -62,6 +62,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         key = cache_key(self.request) if self.request else None
         super().__init__(name, key or (self.own_cache and uuid.uuid4().hex))
         self.request = self.request if key else None
+        self.id = str(run.run_id) if run else None
 
     def _cache_request(self, model: BaseChatModel, trial: int) -> dict[str, Any] | None:
         # Ids and response metadata differ from run to run and are not sent.
@@ -145,7 +146,7 @@ class _Streaming:
         return getattr(self._model, name)
 
     def _stream(self, messages: list[BaseMessage], run_manager: Any = None, **options: Any) -> Iterator[Any]:
-        exchange = ChatExchange(self._model, messages, options)
+        exchange = ChatExchange(self._model, messages, options, run_manager)
         if result := exchange.recall():
             yield _as_one_chunk(exchange.count(result, replayed=True))
             return
@@ -168,7 +169,7 @@ class _Streaming:
     async def _astream(
         self, messages: list[BaseMessage], run_manager: Any = None, **options: Any
     ) -> AsyncIterator[Any]:
-        exchange = ChatExchange(self._model, messages, options)
+        exchange = ChatExchange(self._model, messages, options, run_manager)
         if result := exchange.recall():
             yield _as_one_chunk(exchange.count(result, replayed=True))
             return
@@ -213,7 +214,7 @@ def install() -> None:
     ) -> ChatResult:
         if gateway.being_sent():
             return generate(model, messages, stop, run_manager, **options)
-        exchange = ChatExchange(model, messages, {"stop": stop, **options})
+        exchange = ChatExchange(model, messages, {"stop": stop, **options}, run_manager)
         sent = False
 
         def send() -> ChatResult:
@@ -232,7 +233,7 @@ def install() -> None:
     ) -> ChatResult:
         if gateway.being_sent():
             return await agenerate(model, messages, stop, run_manager, **options)
-        exchange = ChatExchange(model, messages, {"stop": stop, **options})
+        exchange = ChatExchange(model, messages, {"stop": stop, **options}, run_manager)
         sent = False
 
         async def send() -> ChatResult:

@@ -123,14 +123,10 @@ class Prompt:
             fields["tool_calls"] = {"tool_calls": fields["tool_calls"]}
         if self._header.style == "json":
             return json.dumps(fields, ensure_ascii=False)
-        texts = {
-            name: str(value) if isinstance(value, str | None) else json.dumps(value) for name, value in fields.items()
-        }
+        texts = {name: v if isinstance(v, str) else json.dumps(v) for name, v in fields.items() if v is not None}
         if self._header.style == "chat":
             return "".join(f"[[ ## {name} ## ]]\n{text}\n\n" for name, text in texts.items()) + "[[ ## completed ## ]]"
-        tags = (
-            f"<{name} />" if fields[name] is None else f"<{name}>\n{text}\n</{name}>" for name, text in texts.items()
-        )
+        tags = (f"<{name}>\n{texts[name]}\n</{name}>" if name in texts else f"<{name} />" for name in fields)
         return "\n\n".join(tags) or "No fields were scripted."
 
 
