@@ -1,0 +1,143 @@
+"""What durable tools need from inside LangGraph: the running task, its counters, and the answer to a pause."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, wraps
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph._internal import _constants as keys
+from langgraph._internal._config import patch_configurable
+from langgraph._internal._scratchpad import PregelScratchpad
+from langgraph.pregel import _retry
+from langgraph.pregel._algo import LazyAtomicCounter
+from langgraph.pregel._loop import PregelLoop
+from langgraph.pregel._task_status import read_task_statuses
+from langgraph.pregel._utils import is_xxh3_128_hexdigest
+from langgraph.types import Command
+
+from kit.runtime.answers import check_answer, is_request
+from kit.runtime.ledger import records_of
+
+_COUNTERS = ("interrupt_counter", "subgraph_counter", "call_counter")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One attempt at one node."""
+
+    settings: dict[str, Any]
+
+    @property
+    def saver(self) -> Any:
+        return self.settings.get(keys.CONFIG_KEY_CHECKPOINTER)
+
+    @property
+    def thread_id(self) -> str:
+        return str(self.settings.get("thread_id", ""))
+
+    @property
+    def namespace(self) -> str:
+        """Holds the ids of this task and its parents, which a retry or a resume keeps."""
+        return self.settings[keys.CONFIG_KEY_CHECKPOINT_NS]
+
+    @property
+    def checkpoints(self) -> dict[str, str]:
+        """The checkpoint that each enclosing graph started its step from, by namespace."""
+        return self.settings[keys.CONFIG_KEY_CHECKPOINT_MAP]
+
+    @property
+    def saves_only_at_exit(self) -> bool:
+        return self.settings.get(keys.CONFIG_KEY_DURABILITY) == "exit"
+
+    @property
+    def answers(self) -> dict[str, Any]:
+        """What this very invocation was resumed with, by request id. LangGraph never stores these."""
+        return self.settings.get(keys.CONFIG_KEY_RESUME_MAP) or {}
+
+    @property
+    def scratch(self) -> dict[str, Any]:
+        """A dict that lives as long as this run of the task. The scratchpad has slots; its closure does not."""
+        return vars(self._scratchpad.get_null_resume)
+
+    @property
+    def attempt(self) -> int:
+        return self.settings[keys.CONFIG_KEY_RUNTIME].execution_info.node_attempt
+
+    @property
+    def _scratchpad(self) -> PregelScratchpad:
+        return self.settings[keys.CONFIG_KEY_SCRATCHPAD]
+
+    @contextmanager
+    def counting(self, used: list[str]) -> Iterator[None]:
+        """List each interrupt, subgraph and task started in this block. LangGraph knows them only by their order."""
+
+        def counter(name: str) -> Callable[[], int]:
+            def take() -> int:
+                used.append(name)
+                return getattr(self._scratchpad, name)()
+
+            return take
+
+        counters: dict[str, Any] = {name: counter(name) for name in _COUNTERS}
+        patch = {keys.CONFIG_KEY_SCRATCHPAD: replace(self._scratchpad, **counters)}
+        token = var_child_runnable_config.set(patch_configurable(var_child_runnable_config.get(), patch))
+        try:
+            yield
+        finally:
+            var_child_runnable_config.reset(token)
+
+    def skip(self, used: list[str]) -> None:
+        """Step over what a replayed call had started, so that later calls keep their places."""
+        for name in used:
+            getattr(self._scratchpad, name)()
+
+
+def current_task() -> Task | None:
+    settings = (var_child_runnable_config.get() or {}).get("configurable", {})
+    return Task(settings) if keys.CONFIG_KEY_SCRATCHPAD in settings else None
+
+
+@cache
+def install() -> None:
+    """Both hooks leave alone any run that holds no request or effect of a kit tool."""
+    first, reset = PregelLoop._first, _retry._reset_interrupt_counter
+
+    @wraps(first)
+    def first_with_addressed_answer(loop: PregelLoop, **options: Any) -> Any:
+        if isinstance(loop.input, Command) and loop.input.resume is not None:
+            loop.input = _addressed(loop.input, loop.checkpoint_pending_writes)
+        return first(loop, **options)
+
+    @wraps(reset)
+    def reset_for_retry(config: RunnableConfig) -> RunnableConfig:
+        return _resume_subgraphs_with_effects(reset(config))
+
+    PregelLoop._first = first_with_addressed_answer  # type: ignore[method-assign, assignment]
+    _retry._reset_interrupt_counter = reset_for_retry
+
+
+def _addressed(command: Command, writes: list[Any]) -> Command:
+    """Address a bare answer to the request on show. LangGraph would store it and hand it to the next one too."""
+    pending = [pause for status in read_task_statuses(writes).values() for pause in status.pending_interrupts]
+    answers = command.resume
+    if not (isinstance(answers, dict) and answers and all(map(is_xxh3_128_hexdigest, answers))):
+        if len({pause.id for pause in pending}) != 1 or not is_request(pending[0]):
+            return command
+        answers = {pending[0].id: answers}
+    for pause in pending:
+        if is_request(pause) and pause.id in answers:
+            check_answer(pause.value["kind"], answers[pause.id])
+    return replace(command, resume=answers)
+
+
+def _resume_subgraphs_with_effects(config: RunnableConfig) -> RunnableConfig:
+    """A retried node starts its subgraphs afresh, under new task ids, which would repeat their effects."""
+    task = Task(config["configurable"])
+    records = records_of(task.saver)
+    if records is None or not records.get(task.thread_id, f"nested:{task.namespace}"):
+        return config
+    scratchpad = replace(task._scratchpad, subgraph_counter=LazyAtomicCounter())
+    return patch_configurable(config, {keys.CONFIG_KEY_SCRATCHPAD: scratchpad})

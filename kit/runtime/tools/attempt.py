@@ -1,0 +1,131 @@
+"""One attempt at a node, and the journal that lets the next attempt skip what this one finished.
+
+LangGraph resumes a node from its top. Finished model and tool calls are therefore noted in memory, and written out only
+when the node is about to pause or to cause an effect. A node that does neither writes nothing.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from kit.errors import KitError
+from kit.private.langgraph_tools import Task, current_task
+from kit.runtime.ledger import Records, records_of
+from kit.runtime.rehearsal import current_rehearsal
+from kit.runtime.tools.failures import Failure
+from kit.runtime.tools.siblings import Siblings
+from kit.runtime.tools.values import digest, jsonable
+
+FORMAT = 1
+CHECKPOINT_WAIT_SECONDS = 30
+
+_lock = threading.Lock()
+_enclosing_call: ContextVar[str] = ContextVar("kit_enclosing_call", default="")
+
+
+class _Memory:
+    def __init__(self) -> None:
+        self.occurrences: Counter[str] = Counter()
+        self.unwritten: dict[str, Callable[[], dict[str, Any]]] = {}
+        self.siblings: dict[str, Siblings] = {}
+        self.writing = threading.Lock()
+        self.anchored = self.paused = False
+
+
+class Attempt:
+    def __init__(self, task: Task, records: Records) -> None:
+        self.task, self.records = task, records
+        self._memory: _Memory = task.scratch.setdefault(f"kit_attempt_{task.attempt}", _Memory())
+
+    @property
+    def siblings(self) -> Siblings:
+        return self._memory.siblings.setdefault(_enclosing_call.get(), Siblings())
+
+    def name_call(self, *request: Any) -> str:
+        """A key that this call gets again in every attempt, and that a second, equal call does not share."""
+        same = digest(self.task.thread_id, self.task.namespace, _enclosing_call.get(), request)
+        with _lock:
+            self._memory.occurrences[same] += 1
+            return digest(same, self._memory.occurrences[same])
+
+    @contextmanager
+    def inside(self, key: str, used: list[str]) -> Iterator[None]:
+        """Calls made by a call are counted apart, so that replaying it leaves the others their keys."""
+        token = _enclosing_call.set(key)
+        try:
+            with self.task.counting(used):
+                yield
+        finally:
+            _enclosing_call.reset(token)
+
+    def recall(self, key: str) -> dict[str, Any] | None:
+        return readable(self.records.get(self.task.thread_id, f"step:{key}"))
+
+    def note(self, key: str, entry: Callable[[], dict[str, Any]]) -> None:
+        self._memory.unwritten[key] = entry
+        if self._memory.paused:  # a parallel call that finished after the pause
+            self.write_journal()
+
+    def pause(self) -> None:
+        self._memory.paused = True
+        self.write_journal()
+
+    def write_journal(self) -> None:
+        with self._memory.writing:
+            for key in list(self._memory.unwritten):
+                if entry := self._memory.unwritten[key]():
+                    self.records.claim(self.task.thread_id, f"step:{key}", {"format": FORMAT, **entry})
+                del self._memory.unwritten[key]
+
+    def anchor(self) -> None:
+        """Wait for the checkpoints that this task's id comes from: if a crash lost them, its keys would change."""
+        if self._memory.anchored:
+            return
+        deadline = time.monotonic() + CHECKPOINT_WAIT_SECONDS
+        for namespace, checkpoint in self.task.checkpoints.items():
+            place = {"thread_id": self.task.thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint}
+            while self.task.saver.get_tuple({"configurable": place}) is None:
+                if time.monotonic() > deadline:
+                    raise KitError(
+                        f"The step before this one was not saved, so thread {self.task.thread_id!r} caused no effect. "
+                        "Another run may have moved the thread on, or the disk may be full. Resume it to go on."
+                    )
+                time.sleep(0.005)
+        levels = self.task.namespace.split("|")
+        for depth in range(1, len(levels)):
+            self.records.claim(self.task.thread_id, f"nested:{'|'.join(levels[:depth])}", True)
+        self._memory.anchored = True
+
+    def unpack(self, entry: dict[str, Any]) -> Any:
+        self.task.skip(entry["used"])
+        value = self.task.saver.serde.loads_typed(tuple(entry["result"]))
+        return Failure(value) if entry["failed"] else value
+
+
+def current_attempt() -> Attempt | None:
+    """None where nothing can pause or resume: outside a graph, without records, or in a rehearsal."""
+    task, rehearsal = current_task(), current_rehearsal()
+    if task is None or (rehearsal and not rehearsal.allow_effects):
+        return None
+    records = records_of(task.saver)
+    return None if records is None else Attempt(task, records)
+
+
+def pack(saver: Any, value: Any, used: list[str]) -> dict[str, Any]:
+    """A result as the saver stores it or, failing that, as a model would read it."""
+    failed = isinstance(value, Failure)
+    try:
+        result, exact = saver.serde.dumps_typed(dict(value) if failed else value), True
+    except (TypeError, ValueError, KitError):
+        result, exact = saver.serde.dumps_typed(jsonable(value)), False
+    return {"result": list(result), "exact": exact, "failed": failed, "used": used}
+
+
+def readable(record: dict[str, Any] | None) -> dict[str, Any] | None:
+    if record and record["format"] > FORMAT:
+        raise KitError(f"A tool record has format {record['format']}, and this kit reads {FORMAT}. Upgrade the kit.")
+    return record

@@ -1,0 +1,39 @@
+"""Arguments and results as JSON that reads the same in every process."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import dspy
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+
+def jsonable(value: Any) -> Any:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping | dspy.Example):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):  # their order changes from process to process
+        return sorted(map(jsonable, value), key=repr)
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    try:
+        if isinstance(value, BaseModel):
+            return jsonable(value.model_dump(by_alias=True, warnings=False))
+        # An iterator would be used up by looking at it.
+        return (
+            repr(value) if isinstance(value, Iterator) else to_jsonable_python(value, bytes_mode="base64", fallback=str)
+        )
+    except ValueError:
+        return str(value)
+
+
+def digest(*parts: Any) -> str:
+    """32 hex digits, the form that LangGraph expects of an interrupt's id."""
+    return hashlib.sha256(json.dumps(jsonable(parts), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)

@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+import textwrap
+
+import dspy
+from langgraph.types import interrupt
+
+import kit
+
+
+def test_resuming_repeats_no_model_call_and_no_plain_function(parts, awaited, send, sent):
+    calls = []
+
+    def look(at: str) -> tuple:
+        calls.append(at)
+        return at, len(calls), object()
+
+    def broken():
+        calls.append("broken")
+        raise ValueError("no")
+
+    plan = [[("look", {"at": "a"}), ("broken", {})], [("look", {"at": "a"}), ("send", {"to": "ann"})]]
+    lm = parts.planned_lm(plan)
+    agent = dspy.ReAct("task -> answer", tools=[look, broken, kit.tool(send, approve=True)])
+    agent.set_lm(lm)
+
+    async def awork(state):
+        return {"results": [(await agent.acall(task="go")).answer]}
+
+    work = awork if awaited else lambda state: {"results": [agent(task="go").answer]}
+    run = parts.run(parts.node(work), awaited=awaited).start()
+    with dspy.context(trace=[]):
+        assert run.answer(True).results == ["done"]
+        assert len(dspy.settings.trace) == 3
+    assert (calls, sent, len(lm.prompts)) == (["a", "broken", "a"], ["ann"], 3)
+
+
+def test_plain_interrupts_and_subgraphs_in_tools_keep_their_own_answers(parts, send):
+    gated = kit.tool(send, approve=True)
+    inner = parts.node(lambda state: {"results": [gated(state["results"][0])]}).compile()
+
+    def ask(question: str) -> str:
+        return interrupt(question)
+
+    def delegate(to: str) -> str:
+        return inner.invoke({"results": [to]})["results"][0]
+
+    plan = [[("ask", {"question": name}), ("delegate", {"to": name})] for name in ("ann", "bob")]
+    run = parts.run(parts.react_graph([ask, kit.tool(delegate)], plan, False)).start()
+    for answer in ("one", True, "two", True):
+        run.answer(answer)
+    assert run.results == ["one", "sent hi to ann", "two", "sent hi to bob"]
+
+
+def test_react_sees_the_schema_and_survives_an_optimizers_copy(send):
+    wrapped = kit.tool(send)
+    seen = dspy.ReAct("task -> answer", tools=[wrapped]).deepcopy().tools["send"]
+    assert (seen.func, seen.desc) == (wrapped, "Send a message.")
+    assert seen.as_function_tool().parameters["required"] == ["to"]
+
+
+def test_a_node_that_neither_pauses_nor_acts_writes_no_records(parts, send):
+    run = parts.run(parts.react_graph([kit.tool(send)], [[("send", {"to": "ann"})]], False))
+    assert run.start().results == ["sent hi to ann"]
+    assert not run.saver.records.items("t")
+
+
+SCRIPT = """
+    import json, os, re, signal, sys
+    import dspy, kit
+    from langgraph.graph import START, StateGraph
+    from langgraph.types import Command
+    from kit.testing import scripted_lm
+
+    def log(line):
+        with open("log", "a") as file:
+            file.write(line + "\\n")
+
+    def reply(prompt):
+        log("model")
+        turn = int(re.findall(r"Turn (\\d+) of", prompt.text)[-1])
+        # The wording differs in each process, as a sampled model's would.
+        call = [("look", {}), ("send", {"text": str(os.getpid())}), ("submit", {"answer": "done"})][turn - 1]
+        return {"next_thought": "Next.", "tool_calls": {"tool_calls": [{"name": call[0], "args": call[1]}]}}
+
+    def work(state):
+        def look():
+            log("look")
+            return {"x", "y", "z"}
+
+        @kit.tool(approve=True)
+        def send(text: str):
+            log("send")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        with dspy.context(lm=scripted_lm(reply)):
+            return {"answer": dspy.ReAct("task -> answer", tools=[look, send])(task="go").answer}
+
+    graph = StateGraph(dict).add_node(work).add_edge(START, "work").compile(checkpointer=kit.checkpointer("t.db"))
+    for answer in json.loads(sys.argv[1]):
+        given = {} if answer == "start" else answer and Command(resume=answer)
+        state = graph.invoke(given, {"configurable": {"thread_id": "t"}})
+        print(state["__interrupt__"][0].value["kind"] if "__interrupt__" in state else state["answer"])
+"""
+
+
+def test_new_processes_and_a_kill_between_effect_and_record(tmp_path):
+    def process(*answers):
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(SCRIPT), json.dumps(answers)], capture_output=True, text=True
+        )
+        return done.returncode, done.stdout.split() or done.stderr
+
+    assert process("start") == (0, ["approval"])
+    assert process(True) == (-9, "")
+    assert process(None, {"result": "sent"}) == (0, ["unknown_effect", "done"])
+    assert (tmp_path / "log").read_text().split() == ["model", "look", "model", "send", "model"]
