@@ -1,7 +1,21 @@
 """Runs and traces in MLflow. Until `track()` is called, everything here is a no-op and MLflow is not imported."""
 
+from kit.tracking.model import log_model
+from kit.tracking.recorded import read_artifact
 from kit.tracking.rows import RowTrace, row_trace
-from kit.tracking.runs import Run, read_artifact, run
-from kit.tracking.session import flush, is_tracking, track, untraced
+from kit.tracking.runs import Run, run
+from kit.tracking.session import flush, is_tracking, track, untraced, untrack
 
-__all__ = ["RowTrace", "Run", "flush", "is_tracking", "read_artifact", "row_trace", "run", "track", "untraced"]
+__all__ = [
+    "RowTrace",
+    "Run",
+    "flush",
+    "is_tracking",
+    "log_model",
+    "read_artifact",
+    "row_trace",
+    "run",
+    "track",
+    "untraced",
+    "untrack",
+]

@@ -1,0 +1,22 @@
+"""Open the MLflow UI on this project's runs and traces."""
+
+import argparse
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", nargs="?", default="mlruns", help="the store's folder (default: mlruns)")
+    parser.add_argument(
+        "--port", type=int, default=5000, help="the port on 127.0.0.1; 0 takes a free one (default: 5000)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the address as a JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    from kit.tracking.ui import serve
+
+    def announce(url: str) -> None:
+        print(json.dumps({"url": url}) if args.json else f"The MLflow UI is at {url} (Ctrl-C stops it)", flush=True)
+
+    serve(args.directory, args.port, announce)
+    return 0

@@ -1,0 +1,57 @@
+"""Logging a tuned graph as an MLflow model from code: its source files and its saved program, with no pickle."""
+
+import os
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from kit.errors import KitError
+from kit.redaction import Redactor
+from kit.tracking import context
+from kit.tracking.sources import module_name, project_files, refuse_secrets
+
+_ENTRY = "import mlflow\n\nfrom kit.tracking.served import TunedGraph\n\nmlflow.models.set_model(TunedGraph())\n"
+
+
+def log_model(graph: str, program: str | os.PathLike[str], *, name: str = "graph", lm: str | None = None) -> str:
+    """Log `graph` ("FILE.py:name") with the prompts saved at `program`. Returns the URI for `mlflow.pyfunc.load_model`.
+
+    `lm` names the model as `kit.lm` does. Without it, the loaded graph uses whatever DSPy is configured with.
+    """
+    if not context.session:
+        raise KitError("Tracking is off, so there is nowhere to log the model. Call kit.track() first.")
+    path, colon, variable = graph.rpartition(":")
+    if not (colon and variable.isidentifier() and Path(path).is_file()):
+        raise KitError(f"{graph!r} is not a graph in a file. Give it as FILE.py:name, with a file that exists.")
+    import mlflow
+
+    from kit.tracking.served import FORMAT, load_tuned
+
+    source = Path(path).resolve()
+    files = project_files(source)
+    for file in files.values():
+        refuse_secrets(file)
+    settings = {"format": FORMAT, "module": module_name(source), "variable": variable, "lm": lm}
+    load_tuned(source, module_name(source), variable, program)
+    with tempfile.TemporaryDirectory() as folder:
+        code, saved, entry = (Path(folder, part) for part in ("code", "program.json", "kit_model.py"))
+        for relative, file in files.items():
+            (code / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, code / relative)
+        redactor = Redactor()
+        saved.write_text(redactor.json(Path(program).read_text(encoding="utf-8")), encoding="utf-8")
+        entry.write_text(_ENTRY)
+        run = context.current_run.get()
+        # `mlflow.pyfunc.log_model` is this call, with tracing turned off in every thread meanwhile.
+        return mlflow.models.Model.log(
+            artifact_path=None,
+            flavor=mlflow.pyfunc,
+            name=name,
+            run_id=run and run.id,
+            python_model=str(entry),
+            artifacts={"program": str(saved)},
+            code_paths=[str(each) for each in code.iterdir()],
+            model_config=redactor.value(settings),
+            pip_requirements=[f"{each}=={version(each)}" for each in ("langgraph-dspy-kit", "dspy", "langgraph")],
+        ).model_uri

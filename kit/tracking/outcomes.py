@@ -1,0 +1,38 @@
+"""How a call's ending shows on its span: an error, a pause or a stop, and what a model call cost."""
+
+import asyncio
+
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+
+from kit.models.usage import Call
+from kit.tracking.spans import COST, OUTPUTS, TOKENS, Span
+
+
+def record_exception(span: Span, error: BaseException) -> None:
+    """LangGraph pauses and jumps by raising, and Python stops a stream or task that way. None of these is a failure."""
+    # The kit's tools carry a pause past ReAct's `except Exception` inside a BaseException.
+    signal = error if isinstance(error, Exception) else getattr(error, "error", error)
+    if isinstance(signal, GraphInterrupt):
+        span.set(OUTPUTS, {"__interrupt__": signal.args[0]})
+        span.trace.info.tags["kit.paused"] = "true"
+    elif isinstance(signal, GraphBubbleUp):
+        span.set(OUTPUTS, signal.args[0] if signal.args else None)
+    elif isinstance(error, GeneratorExit | asyncio.CancelledError):
+        span.set("kit.stopped", True)
+    else:
+        span.fail(error)
+
+
+def record_usage(span: Span, call: Call) -> None:
+    """A trace's totals are what was billed, so a reply from the cache keeps its figures under another name."""
+    tokens = {}
+    if call.input_tokens is not None and call.output_tokens is not None:
+        tokens = {"input_tokens": call.input_tokens, "output_tokens": call.output_tokens}
+        tokens["total_tokens"] = call.input_tokens + call.output_tokens
+    cost = {} if call.dollars is None else {"total_cost": call.dollars}
+    if call.replayed:
+        span.set("kit.replayed", tokens | cost)
+        return
+    for key, amounts in ((TOKENS, tokens), (COST, cost)):
+        if amounts:
+            span.set(key, amounts)

@@ -1,0 +1,59 @@
+"""A tuned graph as MLflow loads and serves it. Logged models import this module by name."""
+
+import importlib.util
+import json
+import os
+import sys
+import uuid
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import dspy
+from mlflow.pyfunc import PythonModel
+
+import kit
+from kit.errors import KitError
+from kit.tracking.sources import import_root
+from kit.tracking.spans import to_json
+
+FORMAT = 1
+
+
+class TunedGraph(PythonModel):
+    """`predict` runs each row on a new thread. `graph` is the tuned graph itself, for streams, threads and pauses."""
+
+    def load_context(self, context: Any) -> None:
+        settings = context.model_config
+        if settings["format"] > FORMAT:
+            raise KitError(f"This model has format {settings['format']}, newer than {FORMAT}. Upgrade the kit.")
+        program = Path(context.artifacts["program"])
+        source = program.parent.parent.joinpath("code", *settings["module"].split(".")).with_suffix(".py")
+        self.graph = load_tuned(source, settings["module"], settings["variable"], program)
+        self.lm = kit.lm(settings["lm"]) if settings["lm"] else None
+
+    # With no return annotation and `Any` for the input, MLflow passes the input as it was given.
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        """The final state for a mapping, or a list of them for a list or data frame."""
+        if hasattr(model_input, "to_dict"):
+            model_input = model_input.to_dict("records")
+        if isinstance(model_input, list):
+            return [self._run(row) for row in model_input]
+        return self._run(model_input)
+
+    def _run(self, inputs: Any) -> Any:
+        with dspy.context(lm=self.lm) if self.lm else nullcontext():
+            return json.loads(to_json(self.graph.invoke(inputs, {"configurable": {"thread_id": uuid.uuid4().hex}})))
+
+
+def load_tuned(source: Path, module_name: str, variable: str, program: str | os.PathLike[str]) -> Any:
+    # Under a name of its own, so that an older version of the file, imported earlier, cannot stand in for it.
+    spec = importlib.util.spec_from_file_location(f"{module_name}_{uuid.uuid4().hex[:8]}", source)
+    if not (spec and spec.loader):
+        raise KitError(f"{source} is not a Python file. Give the graph as FILE.py:name.")
+    sys.path += [folder for folder in (str(import_root(source)), str(Path.cwd())) if folder not in sys.path]
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, variable):
+        raise KitError(f"{source} defines no {variable!r}. Name the variable that holds the compiled graph.")
+    return kit.load(Path(program), getattr(module, variable)).graph
