@@ -7,7 +7,14 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._config import ensure_config
-from langgraph._internal._constants import CONFIG_KEY_DURABILITY, CONFIG_KEY_TASK_ID
+from langgraph._internal._constants import (
+    CONFIG_KEY_DURABILITY,
+    CONFIG_KEY_STRICT_RESUME,
+    CONFIG_KEY_TASK_ID,
+    NULL_TASK_ID,
+)
+from langgraph._internal._typing import MISSING
+from langgraph.channels.base import BaseChannel
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.base import id as checkpoint_ids
@@ -20,7 +27,7 @@ from langgraph.graph.message import _add_messages_indexed
 from langgraph.pregel import Pregel
 from langgraph.pregel._messages import _messages_delta_reducer
 
-__all__ = ["SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
+__all__ = ["NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
 
 
 def wrap_graph_method(name: str, wrap: Callable[[Any], Any]) -> None:
@@ -32,6 +39,21 @@ def outermost_config(graph: Pregel, config: RunnableConfig | None) -> RunnableCo
     """The config that a call will run under, or None when it is a subgraph's part in a larger run."""
     merged = ensure_config(graph.config, config)
     return None if CONFIG_KEY_TASK_ID in merged["configurable"] else merged
+
+
+def saver_of(graph: Pregel, config: RunnableConfig) -> Any:
+    """The saver that a run will really use: in an evaluation, a throwaway one stands in for the graph's own."""
+    unset: dict[str, Any] = dict.fromkeys(("output_keys", "interrupt_before", "interrupt_after"))
+    return graph._defaults(ensure_config(config), stream_mode=(), print_mode=(), **unset)[4]
+
+
+def strict_resume() -> dict[str, bool]:
+    """Settings under which an answer to a request that is no longer pending raises `UnknownInterruptError`."""
+    return {CONFIG_KEY_STRICT_RESUME: True}
+
+
+def empty_channel(channel: BaseChannel) -> BaseChannel:
+    return channel.from_checkpoint(MISSING)
 
 
 def configured_durability(config: RunnableConfig) -> str | None:

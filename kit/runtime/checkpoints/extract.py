@@ -7,6 +7,8 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
 
+FOLDED: Any = "kit_folded"  # Marks the parent that stands for a dropped history. It is no state to go back to.
+
 
 @dataclass
 class Extract:
@@ -64,4 +66,4 @@ def _ancestry(saver: BaseCheckpointSaver, saved: CheckpointTuple) -> CheckpointT
         channel_versions={name: saver.get_next_version(None, None) for name in seeds},
     )
     writes = [("pruned", channel, value) for history in histories.values() for _, channel, value in history["writes"]]
-    return CheckpointTuple(saved.parent_config, parent, {"step": -2}, None, writes)
+    return CheckpointTuple(saved.parent_config, parent, {"step": -2, FOLDED: True}, None, writes)

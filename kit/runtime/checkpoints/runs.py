@@ -92,7 +92,7 @@ def _run_of(graph: Pregel, config: RunnableConfig | None) -> Run | None:
     merged = private.outermost_config(graph, config)
     if merged is None or merged["configurable"].get("thread_id") is None:
         return None
-    return Run(graph.checkpointer, merged)
+    return Run(graph.checkpointer, merged) if isinstance(private.saver_of(graph, merged), Checkpointer) else None
 
 
 def _stream(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -27,6 +27,7 @@ from langgraph.checkpoint.base import (
 from kit.private.langgraph_threads import issue_ids_after, node_of_task
 from kit.runtime.checkpoints import upkeep
 from kit.runtime.checkpoints.errors import StorageError, Unstorable
+from kit.runtime.checkpoints.extract import FOLDED
 from kit.runtime.checkpoints.index import WRITER, Index, Writer, conflict
 from kit.runtime.checkpoints.presence import Presence
 from kit.runtime.checkpoints.records import Records
@@ -106,7 +107,8 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:  # type: ignore[override]
         # Read to the end at once: a half-read listing would hold the connection.
         with self.transaction(write=False):
-            return iter([*super().list(config and _with_text_id(config), **options)])
+            found = super().list(config and _with_text_id(config), **options)
+            return iter([saved for saved in found if FOLDED not in saved.metadata])
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

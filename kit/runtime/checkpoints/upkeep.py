@@ -6,10 +6,10 @@ import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 
 from kit.errors import KitError
-from kit.private.langgraph_threads import has_next_step
+from kit.private.langgraph_threads import NULL_TASK_ID, has_next_step
 from kit.runtime.checkpoints.extract import Extract, address
 from kit.runtime.checkpoints.index import WRITER, Writer
 
@@ -96,3 +96,16 @@ def extract(saver: Checkpointer, source: CheckpointTuple, *, afresh: bool = Fals
                 kept.add(saver, saved, with_writes=as_it_is)
                 kept.task_paths.update(saver.query(paths, thread_id, namespace, checkpoint_id))
     return kept
+
+
+def withdraw_edits(saver: Checkpointer, head: CheckpointTuple, keys: set[str]) -> None:
+    """Drop earlier edits of these keys: LangGraph would apply them beside the new ones, and fail on two values."""
+    edits = [(key, value) for task_id, key, value in head.pending_writes or () if task_id == NULL_TASK_ID]
+    if not any(key in keys for key, _ in edits):
+        return
+    thread_id = head.config["configurable"]["thread_id"]
+    delete = f"DELETE FROM {saver.writes_table} WHERE thread_id = ? AND checkpoint_id = ? AND task_id = ? AND idx >= 0"
+    kept = [(key, value) for key, value in edits if key not in keys and key not in WRITES_IDX_MAP]
+    with saver.transaction():
+        saver.execute(delete, thread_id, head.checkpoint["id"], NULL_TASK_ID)
+        saver.put_writes(head.config, kept, NULL_TASK_ID)

@@ -1,0 +1,67 @@
+"""What a paused thread asks, and the answer that approves, rejects or edits each kind of request."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.types import Interrupt
+
+from kit.errors import KitError
+from kit.runtime.answers import APPROVAL, UNKNOWN_EFFECT, is_request
+
+REVIEW = "review"  # LangChain's HumanInTheLoopMiddleware.
+QUESTION = "question"  # Any other call of `interrupt`.
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    kind: str
+    node: str | None
+    value: Any
+
+    @classmethod
+    def of(cls, pause: Interrupt, node: str) -> "Request":
+        is_review = isinstance(pause.value, dict) and {"action_requests", "review_configs"} <= pause.value.keys()
+        kind = pause.value["kind"] if is_request(pause) else REVIEW if is_review else QUESTION
+        return cls(pause.id, kind, node, pause.value)
+
+    def approval(self) -> Any:
+        if self.kind == UNKNOWN_EFFECT:
+            raise KitError(
+                f"It is unknown whether {self.value['tool']} ran, so there is nothing to approve. Settle it."
+            )
+        return self._decisions({"type": "approve"}) if self.kind == REVIEW else True
+
+    def rejection(self, reason: str | None) -> Any:
+        if self.kind == REVIEW:
+            return self._decisions({"type": "reject", **({"message": reason} if reason else {})})
+        if self.kind == QUESTION and reason:
+            # A node that tests its answer for truth would take any text for a yes.
+            raise KitError(
+                "This pause is the graph's own, so a rejection is False. To send text, resume with an answer."
+            )
+        return reason or False
+
+    def revision(self, args: dict[str, Any]) -> Any:
+        if self.kind == APPROVAL:
+            return {"args": args}
+        if self.kind != REVIEW or len(self.value["action_requests"]) != 1:
+            raise KitError("This pause is not one tool call, so it has no arguments. Edit the state, or answer it.")
+        [action] = self.value["action_requests"]
+        return self._decisions(
+            {"type": "edit", "edited_action": {"name": action["name"], "args": action["args"] | args}}
+        )
+
+    def _decisions(self, decision: dict[str, Any]) -> dict[str, Any]:
+        return {"decisions": [decision for _ in self.value["action_requests"]]}
+
+
+def choose(requests: list[Request], prefix: str | None, thread_id: str) -> Request:
+    matches = [request for request in requests if request.id.startswith(prefix or "")]
+    if len(matches) == 1:
+        return matches[0]
+    if not requests:
+        raise KitError(f"Thread {thread_id!r} is not waiting for that; someone may have answered already.")
+    waiting = ", ".join(request.id[:8] for request in requests)
+    problem = f"has no single request {prefix!r}" if prefix else f"has {len(requests)} requests"
+    raise KitError(f"Thread {thread_id!r} {problem}. Name one of those that are waiting: {waiting}.")
