@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NotRequired, Required
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
@@ -71,7 +71,7 @@ class Threads:
         context: Any = None,
         watch: Watcher | None = None,
     ) -> None:
-        self.saver = checkpointer(location) if location else _saver_for(graph)
+        self.saver = checkpointer(location) if location else saver_for(graph)
         self.graph = graph if self.saver is graph.checkpointer else graph.copy({"checkpointer": self.saver})
         self.config, self.context, self.watch = config, context, watch
 
@@ -87,9 +87,15 @@ class Threads:
         waiting = {pause.id: Request.of(pause, task.name) for task in state.tasks for pause in task.interrupts}
         if summary.status != "running":
             for effect in unknown_effects(self.saver, thread_id):
+                # A crash during an approved call leaves its approval on show, though it has been answered.
+                waiting.pop(self.saver.records.get(thread_id, f"effect:{effect['key']}")["request"], None)
                 waiting.setdefault(effect["id"], Request(effect["id"], UNKNOWN_EFFECT, None, effect))
         error = next((f"{task.name}: {task.error}" for task in state.tasks if task.error), None)
         return Thread(**vars(summary), values=state.values, next=state.next, waiting=[*waiting.values()], error=error)
+
+    def request(self, thread_id: str, prefix: str | None = None) -> Request:
+        """The one request that is waiting, or the one whose id starts with `prefix`."""
+        return choose(self._idle(thread_id).waiting, prefix, thread_id)
 
     def history(self, thread_id: str, limit: int | None = None) -> builtins.list[Moment]:
         """Latest first."""
@@ -135,7 +141,7 @@ class Threads:
 
     def resume(self, thread_id: str) -> Thread:
         """Go on after a crash, an error or a breakpoint."""
-        self._summary(thread_id)
+        self._idle(thread_id)
         return self._advance(thread_id, None)
 
     def answer(self, thread_id: str, answer: Any, request: str | None = None) -> Thread:
@@ -187,10 +193,12 @@ class Threads:
     def _idle(self, thread_id: str) -> Thread:
         if (thread := self.get(thread_id)).status == "running":
             raise ThreadConflict(f"Thread {thread_id!r} is taken by another run. Look at it again when that has ended.")
+        if thread.status != "done" and not self.graph.get_state(address(thread_id)).tasks:
+            raise KitError(f"Thread {thread_id!r} stopped at a node that this graph lacks. Use the graph that ran it.")
         return thread
 
     def _answer(self, thread_id: str, prefix: str | None, answer_to: Callable[[Request], Any]) -> Thread:
-        request = choose(self._idle(thread_id).waiting, prefix, thread_id)
+        request = self.request(thread_id, prefix)
         answer = answer_to(request)
         if request.kind == UNKNOWN_EFFECT:
             return self.settle(thread_id, answer, request.id)
@@ -225,13 +233,14 @@ def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _saver_for(graph: Pregel) -> Checkpointer:
-    if isinstance(graph.checkpointer, Checkpointer):
-        return graph.checkpointer
-    if isinstance(graph.checkpointer, InMemorySaver | bool | None):
+def saver_for(graph: Pregel) -> Checkpointer:
+    own = getattr(graph, "checkpointer", None)
+    if isinstance(own, Checkpointer):
+        return own
+    if isinstance(own, InMemorySaver | bool | None):
         return checkpointer()
     raise KitError(
-        f"The graph's {type(graph.checkpointer).__name__} cannot keep two runs apart. Compile the graph with "
+        f"The graph's {type(own).__name__} cannot keep two runs apart. Compile the graph with "
         "`kit.checkpointer(...)` on the same database, which keeps its threads."
     )
 
@@ -244,6 +253,12 @@ def check_keys(graph: Pregel, values: Any, *, is_input: bool = False) -> None:
     known = builder.schemas[builder.input_schema] if is_input else builder.channels
     if "__root__" not in known and (unknown := [key for key in values if key not in known]):
         raise KitError(f"The graph has no {'input' if is_input else 'key'} {unknown[0]!r}. It has: {', '.join(known)}.")
+
+
+def text_keys(graph: Pregel) -> set[str]:
+    """The keys of the state that are declared as text."""
+    kinds = {key: getattr(channel, "typ", None) for key, channel in graph.channels.items()}
+    return {key for key, kind in kinds.items() if kind in (str, str | None, NotRequired[str], Required[str])}
 
 
 def _has_reducer(graph: Pregel, key: str) -> bool:

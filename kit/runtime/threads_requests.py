@@ -52,6 +52,10 @@ class Request:
             {"type": "edit", "edited_action": {"name": action["name"], "args": action["args"] | args}}
         )
 
+    def text_arguments(self) -> set[str]:
+        calls = [self.value] if self.kind == APPROVAL else self.value["action_requests"] if self.kind == REVIEW else []
+        return {name for call in calls for name, value in call["args"].items() if isinstance(value, str)}
+
     def _decisions(self, decision: dict[str, Any]) -> dict[str, Any]:
         return {"decisions": [decision for _ in self.value["action_requests"]]}
 
