@@ -1,0 +1,59 @@
+"""What a race may spend, in rows.
+
+Charges come from traces and prompt lengths, never from the cache or from reported usage. A resumed race, whose calls
+are all replayed, therefore makes the same choices as the first.
+"""
+
+from collections.abc import Sequence
+
+import dspy
+
+from kit.evaluation.runner import Row
+from kit.optimize.candidates import Candidate, Prompt
+from kit.optimize.demos import size_of
+from kit.optimize.pool import Pool
+
+BARE_PROMPT = 500  # Characters of a prompt besides its instructions, demos and inputs.
+LEAST_CHARGE = 0.5  # For a row whose calls were all made before, in case the model's cache is off.
+
+
+class Allowance:
+    """Calls and prompt length are counted apart, and the first to run out ends the race."""
+
+    def __init__(self, rows: int, student: dspy.Module, pool: Pool) -> None:
+        self.rows = rows
+        self._own = {
+            name: (len(predictor.signature.instructions), sum(map(size_of, predictor.demos)))
+            for name, predictor in student.named_predictors()
+        }
+        self._plain = {
+            name: BARE_PROMPT + own[0] + max(own[1], pool.plain_size(name)) for name, own in self._own.items()
+        }
+        self._made: set[tuple[str, Prompt, str]] = set()
+        self._by_calls = self._by_length = float(len(pool.runs))
+
+    @property
+    def left(self) -> float:
+        return self.rows - max(self._by_calls, self._by_length)
+
+    def charge(self, candidate: Candidate, rows: Sequence[Row]) -> None:
+        for row in rows:
+            calls = {
+                (name, candidate.prompts[name], repr(inputs)): size_of(inputs)
+                for name, inputs, _ in row.trace
+                if name in self._own
+            } or {(name, prompt, repr(row.example)): 0 for name, prompt in candidate.prompts.items()}
+            fresh = [call for call in calls if call not in self._made]
+            self._made.update(fresh)
+            length = sum(self._size(call[0], call[1]) + calls[call] for call in fresh)
+            plain_length = sum(round(self._plain[name]) + inputs for (name, _, _), inputs in calls.items())
+            self._by_calls += max(len(fresh) / len(calls), LEAST_CHARGE)
+            self._by_length += length / plain_length
+
+    def size(self, candidate: Candidate) -> int:
+        """Characters in a candidate's prompts."""
+        return sum(self._size(name, prompt) for name, prompt in candidate.prompts.items())
+
+    def _size(self, name: str, prompt: Prompt) -> int:
+        instructions, demos = self._own[name]
+        return BARE_PROMPT + (len(prompt.instructions) or instructions) + (prompt.demos_size or demos)

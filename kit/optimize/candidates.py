@@ -1,0 +1,81 @@
+"""A candidate: one prompt for each predictor, and the scores that it has earned so far."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+
+import dspy
+
+from kit.errors import KitError
+from kit.evaluation.runner import Row
+from kit.optimize.demos import Demo, size_of
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A change to one predictor. Where a part is empty, the predictor keeps its own."""
+
+    demos: tuple[Demo, ...] = ()
+    instructions: str = ""
+
+    @cached_property
+    def worked(self) -> int:
+        return sum(demo.worked for demo in self.demos)
+
+    @cached_property
+    def demos_size(self) -> int:
+        return sum(size_of(demo.example) for demo in self.demos)
+
+    def __str__(self) -> str:
+        counts = {"worked": self.worked, "labelled": len(self.demos) - self.worked}
+        parts = [f"{count} {kind}" for kind, count in counts.items() if count]
+        return " + ".join(parts + ["new instructions"] * bool(self.instructions)) or "unchanged"
+
+
+@dataclass(eq=False)
+class Candidate:
+    name: str
+    prompts: dict[str, Prompt]
+    rows: list[Row] = field(default_factory=list)  # Every candidate takes the validation rows in one order.
+    progress: list[tuple[int, int, float]] = field(default_factory=list)  # Round, rows seen, mean score.
+
+    @property
+    def score(self) -> float:
+        return fmean(row.score for row in self.rows)
+
+    def lead_over(self, other: "Candidate") -> float:
+        """The total score gained on the rows that both have run."""
+        return round(sum(self.gaps_to(other)), 9)
+
+    def gaps_to(self, other: "Candidate") -> list[float]:
+        return [mine.score - theirs.score for mine, theirs in zip(self.rows, other.rows, strict=False)]
+
+
+def with_prompts(program: dspy.Module, prompts: Mapping[str, Prompt]) -> dspy.Module:
+    tuned = copy_of(program)
+    for name, predictor in tuned.named_predictors():
+        prompt = prompts.get(name, Prompt())
+        if prompt.demos:
+            predictor.demos = [demo.example.copy() for demo in prompt.demos]
+        if prompt.instructions:
+            predictor.signature = predictor.signature.with_instructions(prompt.instructions)
+    return tuned
+
+
+def copy_of(program: dspy.Module) -> dspy.Module:
+    """A copy with predictors of its own that call the very same models."""
+    originals = dict(program.named_predictors())
+    try:
+        duplicate = copy.deepcopy(program, {id(p.lm): p.lm for p in originals.values() if p.lm is not None})
+    except Exception:  # The program holds a lock or a connection. DSPy's copy shares such attributes.
+        duplicate = program.deepcopy()
+    for name, predictor in duplicate.named_predictors():
+        if predictor is originals[name]:
+            raise KitError(
+                f"The predictor {name} cannot be copied, so tuning it would change your own program. "
+                "Keep whatever cannot be copied (a lock, a connection) out of the list or dict that holds it."
+            )
+        predictor.lm = originals[name].lm
+    return duplicate

@@ -1,0 +1,126 @@
+"""The one pool of demos that every candidate draws on: labelled rows, and the steps of runs that passed."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import dspy
+
+from kit.evaluation.runner import Row
+from kit.optimize.demos import Coverage, Demo, label_fields, shortlist, size_of, tags_of
+
+SHORTLIST = 400  # Rows that are considered as demos, however many there are.
+PASS_MARK = 0.5
+NEAR_THE_BEST = 0.8
+ENOUGH_AT_THE_BEST = 4
+PLAIN_RUNS = 2
+PLAIN_LABELLED = 14
+
+Step = tuple[dict[str, Any], dict[str, Any]]
+
+
+class Pool:
+    def __init__(
+        self, student: dspy.Module, train: Sequence[dspy.Example], threshold: float | None, rng: random.Random
+    ) -> None:
+        self.signatures = {name: predictor.signature for name, predictor in student.named_predictors()}
+        self.coverage = Coverage(train, list(self.signatures.values()))
+        self.rows = shortlist(rng.sample(self.coverage.rows, len(train)), SHORTLIST)
+        self.runs: list[tuple[Demo, Row]] = []
+        self.passes: list[tuple[Demo, Row]] = []
+        self.worked: dict[str, list[Demo]] = {name: [] for name in self.signatures}
+        self.labelled = {name: self._from_labels(name, {}) for name in self.signatures}
+        self._threshold = threshold
+
+    def add(self, runs: Sequence[tuple[Demo, Row]]) -> None:
+        self.runs += runs
+        self.passes = self._passing()
+        self.worked = {name: self._from_passes(name) for name in self.signatures}
+
+    def match_renamed_fields(self) -> None:
+        """Give labelled demos to predictors whose fields are columns of the data under other names."""
+        for name, signature in self.signatures.items():
+            if not self.labels_suffice(name) and (columns := self._columns_for(name, signature)):
+                self.labelled[name] = self._from_labels(name, columns)
+
+    def labels_suffice(self, name: str) -> bool:
+        """Whether the labelled rows hold every field of this predictor."""
+        return any(self.is_complete(name, demo) for demo in self.labelled[name])
+
+    def is_complete(self, name: str, demo: Demo) -> bool:
+        return demo.worked or all(field in demo.example for field in self.signatures[name].fields)
+
+    def label_count(self, name: str) -> int:
+        """How many demos it takes to show each value of this predictor's outputs."""
+        signature = self.signatures[name]
+        demos = self.labelled[name] if self.labels_suffice(name) else self.worked[name]
+        outputs = [{key: demo.example[key] for key in signature.output_fields if key in demo.example} for demo in demos]
+        fields = label_fields(outputs, [signature])
+        return max((len({str(output.get(field)) for output in outputs}) for field in fields), default=0)
+
+    def plain_size(self, name: str) -> float:
+        """Characters of demos in an ordinary few-shot prompt: what two passing runs give, and labelled rows."""
+        worked = {demo.row: size_of(demo.example) for demo in self.worked[name]}
+        labelled = [size_of(demo.example) for demo in self.labelled[name]]
+        from_labels = min(PLAIN_LABELLED, len(labelled)) * fmean(labelled or [0])
+        return PLAIN_RUNS * sum(worked.values()) / max(len(self.passes), 1) + from_labels
+
+    def _passing(self) -> list[tuple[Demo, Row]]:
+        finished = [(row, run) for row, run in self.runs if run.status == "ok"]
+        if self._threshold is not None:
+            return [(row, run) for row, run in finished if run.score >= self._threshold]
+        best = max((run.score for _, run in finished), default=0.0)
+        plenty = sum(run.score == best for _, run in finished) >= ENOUGH_AT_THE_BEST
+        bar = best if plenty else NEAR_THE_BEST * best
+        return [(row, run) for row, run in finished if run.score >= bar and run.score > PASS_MARK]
+
+    def _from_labels(self, name: str, columns: dict[str, str]) -> list[Demo]:
+        signature = self.signatures[name]
+        demos = []
+        for row in self.rows:
+            given, labels = row.example, row.example.labels()
+            inputs = {f: given[key] for f in signature.input_fields if given.get(key := columns.get(f, f)) is not None}
+            outputs = {
+                f: given[key] for f in signature.output_fields if labels.get(key := columns.get(f, f)) is not None
+            }
+            if inputs and outputs:
+                demos.append(replace(row, example=dspy.Example({**inputs, **outputs})))
+        return [demo for demo in demos if self.is_complete(name, demo)] or demos
+
+    def _from_passes(self, name: str) -> list[Demo]:
+        steps = [(row, run, step) for row, run in self.passes for step in self._sound_steps(name, row, run)]
+        fields = label_fields([outputs for _, _, (_, outputs) in steps], [self.signatures[name]])
+        demos = []
+        for row, run, (inputs, outputs) in steps:
+            branch = ("", " ".join(sorted({called for called, _, _ in run.trace})))
+            tags = tuple(dict.fromkeys((*row.tags, *tags_of(outputs, fields), branch)))
+            demos.append(Demo(dspy.Example({"augmented": True, **inputs, **outputs}), row.row, tags, row.terms, True))
+        return demos
+
+    def _sound_steps(self, name: str, row: Demo, run: Row) -> list[Step]:
+        """A predictor's calls in a passing run, less the ones that the labels show to be wrong turns."""
+        labels = row.example.labels()
+
+        def agrees(outputs: dict[str, Any]) -> bool:
+            return all(str(value) == str(labels[key]) for key, value in outputs.items() if key in labels)
+
+        def gives_another_label(outputs: dict[str, Any]) -> bool:
+            return any(tag in self.coverage.labels and tag not in row.tags for tag in tags_of(outputs, dict(row.tags)))
+
+        # Sorted, because parallel branches finish in any order.
+        calls = {repr((inputs, outputs)): (inputs, outputs) for called, inputs, outputs in run.trace if called == name}
+        steps = [calls[key] for key in sorted(calls)]
+        return [step for step in steps if agrees(step[1])] or [s for s in steps if not gives_another_label(s[1])]
+
+    def _columns_for(self, name: str, signature: Any) -> dict[str, str]:
+        """For each field, the column that it equalled in every passing run. One value alone could be chance."""
+        pairs = [(demo.example, self.coverage.rows[demo.row].example) for demo in self.worked[name]]
+        columns = {}
+        for field in signature.fields:
+            if len({str(step.get(field)) for step, _ in pairs}) > 1:
+                matches = Counter(key for step, row in pairs for key in row if str(row[key]) == str(step.get(field)))
+                columns |= {field: key for key, count in matches.items() if count == len(pairs)}
+        return columns

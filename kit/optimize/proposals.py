@@ -1,0 +1,92 @@
+"""Which candidates enter the race: a varied opening field, then variations on whichever leads."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from kit.optimize.beliefs import Beliefs
+from kit.optimize.candidates import Candidate, Prompt
+from kit.optimize.demos import Demo
+from kit.optimize.pool import Pool
+
+# Each opener as (worked demos, all demos): first where the labels hold all of a predictor's fields, then where not.
+OPENERS = [
+    ((0, 16), (4, 4)),
+    ((0, 24), (4, 16)),
+    ((4, 16), (8, 8)),
+    ((4, 4), (3, 3)),
+]
+FEW = 4
+LARGEST_PROMPT = 40_000  # Characters of demos.
+DONORS = 3  # The runners-up whose prompts the leader may borrow.
+# These three move the logarithm of a demo's appeal.
+VARIETY = 0.6
+TRUST = 4.0  # For each standard deviation of learned worth.
+ALREADY_USED = -1.0
+
+
+class Proposer:
+    def __init__(self, pool: Pool, wordings: Sequence[Mapping[str, str]], rng: random.Random) -> None:
+        self._pool, self._wordings, self._rng = pool, wordings, rng
+        self._uncompiled = dict.fromkeys(pool.signatures, Prompt())
+
+    def openers(self) -> list[Candidate]:
+        """The uncompiled program, then the others, likeliest first in case a budget cuts the round short."""
+        field: list[dict[str, Prompt]] = []
+        for labelled_shape, worked_shape in OPENERS:
+            prompts = {}
+            for name in self._pool.signatures:
+                shape = labelled_shape if self._pool.labels_suffice(name) else worked_shape
+                used = {demo: ALREADY_USED for earlier in field for demo in earlier[name].demos}
+                prompts[name] = Prompt(self._draw(name, *self._widened(name, *shape), used))
+            field.append(prompts)
+        for wording, base in zip(self._wordings, (field[0], self._uncompiled), strict=False):
+            field.append({name: replace(prompt, instructions=wording.get(name, "")) for name, prompt in base.items()})
+        named = [Candidate(" / ".join(dict.fromkeys(map(str, prompts.values()))), prompts) for prompts in field]
+        return [Candidate("uncompiled", self._uncompiled), *named]
+
+    def variations(self, ranked: Sequence[Candidate], beliefs: Beliefs, missed: Sequence[Demo]) -> list[Candidate]:
+        """The leader with one predictor changed, so that calls upstream of the change are replayed from the cache."""
+        leader = ranked[0].prompts
+        return [
+            Candidate(f"{name}: {prompt}" if len(leader) > 1 else str(prompt), {**leader, name: prompt})
+            for name in leader
+            for prompt in self._alternatives(name, ranked, beliefs, missed)
+        ]
+
+    def _alternatives(
+        self, name: str, ranked: Sequence[Candidate], beliefs: Beliefs, missed: Sequence[Demo]
+    ) -> Iterator[Prompt]:
+        prompt = ranked[0].prompts[name]
+        if prompt.demos:
+            favour = {demo: TRUST * worth for demo, worth in beliefs.demo_worth(name).items()}
+            yield replace(prompt, demos=self._draw(name, prompt.worked, len(prompt.demos), favour, missed))
+        yield replace(prompt, demos=())
+        for wording in ({}, *self._wordings):
+            yield replace(prompt, instructions=wording.get(name, ""))
+        for donor in ranked[1 : 1 + DONORS]:
+            yield replace(prompt, demos=donor.prompts[name].demos)
+
+    def _widened(self, name: str, worked: int, total: int) -> tuple[int, int]:
+        """Make room for every label. With many labels the small openers stay small, in case long prompts overflow."""
+        labels = self._pool.label_count(name)
+        if labels <= total or (total <= FEW and labels > 3 * FEW):
+            return worked, total
+        return (worked if self._pool.labels_suffice(name) else labels), labels
+
+    def _draw(
+        self, name: str, worked: int, total: int, favour: Mapping[Demo, float], missed: Sequence[Demo] = ()
+    ) -> tuple[Demo, ...]:
+        pool = self._pool
+        options = (*pool.worked[name], *pool.labelled[name])
+        appeal = {demo: math.exp(self._rng.gauss(favour.get(demo, 0), VARIETY)) for demo in options}
+        demos = pool.coverage.choose(pool.worked[name], worked, appeal=appeal, like=missed)
+        if total > worked or not demos or pool.labels_suffice(name):
+            rows = {demo.row for demo in demos}
+            others = [demo for demo in pool.labelled[name] if demo.row not in rows]
+            demos += pool.coverage.choose(others, total - len(demos), given=demos, appeal=appeal, like=missed)
+        while len(demos) > 1 and Prompt(tuple(demos)).demos_size > LARGEST_PROMPT:
+            demos.pop()
+        self._rng.shuffle(demos)
+        return tuple(demos)
