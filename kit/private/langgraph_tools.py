@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 from functools import cache, wraps
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants as keys
 from langgraph._internal._config import patch_configurable
+from langgraph._internal._runnable import coerce_to_runnable
 from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph.pregel import _retry
 from langgraph.pregel._algo import LazyAtomicCounter
 from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._task_status import read_task_statuses
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
-from langgraph.types import Command
+from langgraph.types import Command, Interrupt
 
 from kit.runtime.answers import check_answer, is_request
 from kit.runtime.ledger import records_of
@@ -29,6 +30,7 @@ class Task:
     """One attempt at one node."""
 
     settings: dict[str, Any]
+    metadata: dict[str, Any]
 
     @property
     def saver(self) -> Any:
@@ -44,9 +46,17 @@ class Task:
         return self.settings[keys.CONFIG_KEY_CHECKPOINT_NS]
 
     @property
+    def position(self) -> tuple[str, Any]:
+        """The node, and which of the step's `Send`s this is."""
+        return self.metadata["langgraph_node"], self.metadata["langgraph_path"]
+
+    @property
     def checkpoints(self) -> dict[str, str]:
         """The checkpoint that each enclosing graph started its step from, by namespace."""
-        return self.settings[keys.CONFIG_KEY_CHECKPOINT_MAP]
+        # A `@task` lists its caller's checkpoint again, under a namespace where nothing is stored.
+        places = sorted(self.settings[keys.CONFIG_KEY_CHECKPOINT_MAP].items(), reverse=True)
+        outermost = {checkpoint: namespace for namespace, checkpoint in places}
+        return {namespace: checkpoint for checkpoint, namespace in outermost.items()}
 
     @property
     def saves_only_at_exit(self) -> bool:
@@ -95,9 +105,15 @@ class Task:
             getattr(self._scratchpad, name)()
 
 
+def as_runnable(node: Any) -> Runnable[Any, Any]:
+    """As `add_node` would take it, so that it still gets its `runtime` or `config`."""
+    return coerce_to_runnable(node, name=None, trace=False)
+
+
 def current_task() -> Task | None:
-    settings = (var_child_runnable_config.get() or {}).get("configurable", {})
-    return Task(settings) if keys.CONFIG_KEY_SCRATCHPAD in settings else None
+    config = var_child_runnable_config.get() or {}
+    settings = config.get("configurable", {})
+    return Task(settings, config.get("metadata", {})) if keys.CONFIG_KEY_SCRATCHPAD in settings else None
 
 
 @cache
@@ -107,24 +123,28 @@ def install() -> None:
 
     @wraps(first)
     def first_with_addressed_answer(loop: PregelLoop, **options: Any) -> Any:
-        if isinstance(loop.input, Command) and loop.input.resume is not None:
-            loop.input = _addressed(loop.input, loop.checkpoint_pending_writes)
+        writes = loop.checkpoint_pending_writes
+        pending = [pause for status in read_task_statuses(writes).values() for pause in status.pending_interrupts]
+        if any(map(is_request, pending)) and isinstance(loop.input, Command) and loop.input.resume is not None:
+            loop.input = _addressed(loop.input, pending)
+            # A bare answer to an earlier `interrupt()` is still stored, and the node's next one would take it.
+            loop.checkpoint_pending_writes = [each for each in writes if each[:2] != (keys.NULL_TASK_ID, keys.RESUME)]
         return first(loop, **options)
 
     @wraps(reset)
     def reset_for_retry(config: RunnableConfig) -> RunnableConfig:
-        return _resume_subgraphs_with_effects(reset(config))
+        _resume_children_with_effects(Task(config["configurable"], config.get("metadata", {})))
+        return reset(config)
 
     PregelLoop._first = first_with_addressed_answer  # type: ignore[method-assign, assignment]
     _retry._reset_interrupt_counter = reset_for_retry
 
 
-def _addressed(command: Command, writes: list[Any]) -> Command:
+def _addressed(command: Command, pending: list[Interrupt]) -> Command:
     """Address a bare answer to the request on show. LangGraph would store it and hand it to the next one too."""
-    pending = [pause for status in read_task_statuses(writes).values() for pause in status.pending_interrupts]
     answers = command.resume
     if not (isinstance(answers, dict) and answers and all(map(is_xxh3_128_hexdigest, answers))):
-        if len({pause.id for pause in pending}) != 1 or not is_request(pending[0]):
+        if len({pause.id for pause in pending}) > 1:
             return command
         answers = {pending[0].id: answers}
     for pause in pending:
@@ -133,11 +153,9 @@ def _addressed(command: Command, writes: list[Any]) -> Command:
     return replace(command, resume=answers)
 
 
-def _resume_subgraphs_with_effects(config: RunnableConfig) -> RunnableConfig:
-    """A retried node starts its subgraphs afresh, under new task ids, which would repeat their effects."""
-    task = Task(config["configurable"])
+def _resume_children_with_effects(task: Task) -> None:
+    """A retried node starts its subgraphs and tasks afresh, under new ids, which would repeat their effects."""
     records = records_of(task.saver)
-    if records is None or not records.get(task.thread_id, f"nested:{task.namespace}"):
-        return config
-    scratchpad = replace(task._scratchpad, subgraph_counter=LazyAtomicCounter())
-    return patch_configurable(config, {keys.CONFIG_KEY_SCRATCHPAD: scratchpad})
+    if records and records.get(task.thread_id, f"nested:{task.namespace}"):
+        for name in ("subgraph_counter", "call_counter"):  # in place, since LangGraph holds several scratchpads
+            LazyAtomicCounter.__init__(getattr(task._scratchpad, name))

@@ -70,7 +70,7 @@ def read_skill(path: Path) -> Skill:
     parts = _HEADER.match(_text(path))
     if parts is None or len(parts[1]) > MAX_HEADER:
         raise KitError(f"{path} must start with a short header between two `---` lines, with a name and a description.")
-    header = _header(parts[1], path)
+    header = _header(parts[1].replace("\N{NO-BREAK SPACE}", " "), path)
     name, description = header.get("name") or folder.name, header.get("description")
     if not (isinstance(name, str) and isinstance(description, str) and description.strip()):
         raise KitError(f"The header of {path} needs a `description:` that says when to use the skill, as text.")

@@ -39,6 +39,7 @@ def test_paths_cannot_leave_the_folder(tmp_path):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(": ", ":\xa0"),
         "\n\n" + CLEAN.replace("---", "---  "),
         CLEAN.replace("name: refunds\n", ""),
         CLEAN.replace("name: ", "Name:").replace("description:", "Description :"),

@@ -5,7 +5,6 @@ when the node is about to pause or to cause an effect. A node that does neither 
 """
 
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,12 +15,12 @@ from kit.errors import KitError
 from kit.private.langgraph_tools import Task, current_task
 from kit.runtime.ledger import Records, records_of
 from kit.runtime.rehearsal import current_rehearsal
+from kit.runtime.tools.anchor import anchor
 from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.siblings import Siblings
 from kit.runtime.tools.values import digest, jsonable
 
 FORMAT = 1
-CHECKPOINT_WAIT_SECONDS = 30
 
 _lock = threading.Lock()
 _enclosing_call: ContextVar[str] = ContextVar("kit_enclosing_call", default="")
@@ -33,7 +32,8 @@ class _Memory:
         self.unwritten: dict[str, Callable[[], dict[str, Any]]] = {}
         self.siblings: dict[str, Siblings] = {}
         self.writing = threading.Lock()
-        self.anchored = self.paused = False
+        self.anchor = ""
+        self.paused = False
 
 
 class Attempt:
@@ -47,7 +47,7 @@ class Attempt:
 
     def name_call(self, *request: Any) -> str:
         """A key that this call gets again in every attempt, and that a second, equal call does not share."""
-        same = digest(self.task.thread_id, self.task.namespace, _enclosing_call.get(), request)
+        same = digest(_enclosing_call.get(), request)
         with _lock:
             self._memory.occurrences[same] += 1
             return digest(same, self._memory.occurrences[same])
@@ -63,7 +63,7 @@ class Attempt:
             _enclosing_call.reset(token)
 
     def recall(self, key: str) -> dict[str, Any] | None:
-        return readable(self.records.get(self.task.thread_id, f"step:{key}"))
+        return readable(self.records.get(self.task.thread_id, self._step(key)))
 
     def note(self, key: str, entry: Callable[[], dict[str, Any]]) -> None:
         self._memory.unwritten[key] = entry
@@ -78,32 +78,20 @@ class Attempt:
         with self._memory.writing:
             for key in list(self._memory.unwritten):
                 if entry := self._memory.unwritten[key]():
-                    self.records.claim(self.task.thread_id, f"step:{key}", {"format": FORMAT, **entry})
+                    self.records.claim(self.task.thread_id, self._step(key), {"format": FORMAT, **entry})
                 del self._memory.unwritten[key]
 
-    def anchor(self) -> None:
-        """Wait for the checkpoints that this task's id comes from: if a crash lost them, its keys would change."""
-        if self._memory.anchored:
-            return
-        deadline = time.monotonic() + CHECKPOINT_WAIT_SECONDS
-        for namespace, checkpoint in self.task.checkpoints.items():
-            place = {"thread_id": self.task.thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint}
-            while self.task.saver.get_tuple({"configurable": place}) is None:
-                if time.monotonic() > deadline:
-                    raise KitError(
-                        f"The step before this one was not saved, so thread {self.task.thread_id!r} caused no effect. "
-                        "Another run may have moved the thread on, or the disk may be full. Resume it to go on."
-                    )
-                time.sleep(0.005)
-        levels = self.task.namespace.split("|")
-        for depth in range(1, len(levels)):
-            self.records.claim(self.task.thread_id, f"nested:{'|'.join(levels[:depth])}", True)
-        self._memory.anchored = True
+    def effect_key(self, name: str) -> str:
+        self._memory.anchor = self._memory.anchor or anchor(self.task, self.records)
+        return digest(self._memory.anchor, name)
 
     def unpack(self, entry: dict[str, Any]) -> Any:
         self.task.skip(entry["used"])
         value = self.task.saver.serde.loads_typed(tuple(entry["result"]))
         return Failure(value) if entry["failed"] else value
+
+    def _step(self, key: str) -> str:
+        return f"step:{digest(self.task.namespace, key)}"
 
 
 def current_attempt() -> Attempt | None:

@@ -56,7 +56,7 @@ class Call:
     def __init__(self, spec: Spec, given: dict[str, Any]) -> None:
         self._spec, self._given, self._function = spec, given, spec.function
         self._attempt = current_attempt()
-        self._key = self._attempt.name_call(spec.name, given) if self._attempt else uuid.uuid4().hex
+        self._key = self._attempt.name_call(spec.name, given) if self._attempt else ""
         self._effect: Effect | None = None
         self._values: dict[str, Any] = {}
         self._used: list[str] = []
@@ -108,7 +108,7 @@ class Call:
             )
         elif rehearsal and self._attempt is None and not spec.approve:
             pass  # a row that cannot be resumed has nothing to repeat
-        elif self._attempt is None or self._attempt.task.saves_only_at_exit:
+        elif self._attempt is None or (self._attempt.task.saves_only_at_exit and not rehearsal):
             raise KitError(f"The tool {spec.name} must run only once, but {_missing_guarantee()}")
         else:
             self._effect = Effect(self._attempt, self._key, spec.name, self._given, spec.arguments.validate)
@@ -129,7 +129,8 @@ class Call:
         return _NOT_YET
 
     def _body(self) -> Any:
-        _key.set(self._key if self._spec.once else "")
+        rehearsed = uuid.uuid4().hex if self._spec.once else ""
+        _key.set(self._effect.key if self._effect else rehearsed)
         return self._function(**self._values, **self._context)
 
     def _scope(self) -> Any:

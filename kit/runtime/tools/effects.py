@@ -37,23 +37,29 @@ class Effect:
     def __init__(
         self,
         attempt: Attempt,
-        key: str,
+        name: str,
         tool: str,
         given: dict[str, Any],
         validate: Callable[[dict[str, Any]], dict[str, Any]],
     ) -> None:
-        self._attempt, self._key, self._tool, self._given, self._validate = attempt, key, tool, given, validate
-        self._place = (attempt.task.thread_id, f"effect:{key}")
+        self._attempt, self._name, self._tool, self._given, self._validate = attempt, name, tool, given, validate
+        self.key = ""
         self._claimed: Record = {}
+
+    @property
+    def _place(self) -> tuple[str, str]:
+        return self._attempt.task.thread_id, f"effect:{self.key}"
 
     def begin(self, *, approve: bool, context: dict[str, Any], seconds: float) -> Record:
         """Return a record that is done, or one that is running and ours. Pause if a person must speak first."""
         self._attempt.write_journal()
-        self._attempt.anchor()
+        self.key = self._attempt.effect_key(self._name)
         while True:
             record = readable(self._attempt.records.get(*self._place))
-            if record is None or record["state"] == "ready":
-                decided = self._decide(record, approve, context)
+            # A call that was rejected before the state was edited deserves a new hearing.
+            stale = record and record.get("rejected_in") not in (None, self._attempt.task.namespace)
+            if record is None or record["state"] == "ready" or stale:
+                decided = self._decide(None if stale else record, approve, context)
                 if decided["state"] != "done":
                     decided |= {"state": "running", **_lease(seconds)}
                 if self._move(record, decided):
@@ -85,7 +91,7 @@ class Effect:
         request = {"kind": APPROVAL, "tool": self._tool, "args": jsonable(self._validate(self._given))}
         if plain := {name: value for name, value in context.items() if isinstance(value, str | int | float)}:
             request["context"] = redact_value(plain)
-        request["id"] = digest(self._key, request, plain)
+        request["id"] = digest(self.key, request, plain)
         if record and (not approve or record["request"] == request["id"]):
             return dict(record)
         answer = self._ask(request) if approve else True
@@ -94,9 +100,12 @@ class Effect:
             args = jsonable(self._validate(self._given | edits))
         except InvalidArguments as problem:
             self._pause(request | {"problem": str(problem)})
-        decided = {"format": FORMAT, "key": self._key, "tool": self._tool, "args": args, "request": request["id"]}
+        decided = {"format": FORMAT, "key": self.key, "tool": self._tool, "args": args, "request": request["id"]}
         decided |= {"edits": jsonable(edits), "state": "ready", "run": ""}
-        return _refused(decided, "rejected", answer, self._attempt.task.saver) if is_refusal(answer) else decided
+        if is_refusal(answer):
+            task = self._attempt.task
+            return _refused(decided, "rejected", answer, task.saver) | {"rejected_in": task.namespace}
+        return decided
 
     def _ask(self, request: dict[str, Any]) -> Any:
         answers = self._attempt.task.answers

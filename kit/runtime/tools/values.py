@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import dspy
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 from pydantic_core import to_jsonable_python
 
 
@@ -19,13 +19,12 @@ def jsonable(value: Any) -> Any:
         return sorted(map(jsonable, value), key=repr)
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
+    if isinstance(value, dspy.Tool | Iterator):  # one holds a function, and the other would be used up
+        return str(value)
+    if isinstance(value, BaseModel):
+        return jsonable(value.root if isinstance(value, RootModel) else _fields(value))
     try:
-        if isinstance(value, BaseModel):
-            return jsonable(value.model_dump(by_alias=True, warnings=False))
-        # An iterator would be used up by looking at it.
-        return (
-            repr(value) if isinstance(value, Iterator) else to_jsonable_python(value, bytes_mode="base64", fallback=str)
-        )
+        return to_jsonable_python(value, bytes_mode="base64", fallback=str)
     except ValueError:
         return str(value)
 
@@ -37,3 +36,9 @@ def digest(*parts: Any) -> str:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)
+
+
+def _fields(model: BaseModel) -> dict[str, Any]:
+    """Not `model_dump`, whose custom serializers would fix the order of the sets inside."""
+    declared = {name: field for name, field in type(model).model_fields.items() if not field.exclude}
+    return {field.alias or name: getattr(model, name) for name, field in declared.items()} | (model.model_extra or {})

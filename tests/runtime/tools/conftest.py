@@ -91,7 +91,7 @@ class PlannedChat(BaseChatModel):
     def bind_tools(self, tools, **options):
         return self
 
-    def _generate(self, messages, **options):
+    def _generate(self, messages, stop=None, run_manager=None, **options):
         turn = sum(isinstance(message, AIMessage) for message in messages)
         calls = as_calls(self.plan[turn]) if turn < len(self.plan) else []
         calls = [call | {"id": f"{turn}-{index}"} for index, call in enumerate(calls)]

@@ -5,12 +5,13 @@ import time
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.types import RetryPolicy
+from langgraph.func import entrypoint, task
+from langgraph.types import Command, RetryPolicy, Send
 
 import kit
 from kit.errors import Halt
 from kit.runtime.rehearsal import rehearsal
-from kit.runtime.tools import ToolError, attempt, effect_key, settle, unknown_effects
+from kit.runtime.tools import ToolError, anchor, effect_key, settle, unknown_effects
 
 ANN = ("send", {"to": "ann"})
 RETRY = RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError)
@@ -31,8 +32,8 @@ def test_each_intent_runs_and_has_its_own_key(host):
     assert len(set(run.start().results)) == 3
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_retried_node_gets_the_recorded_result(parts, awaited, send, sent, nested):
+@pytest.mark.parametrize("place", ["node", "subgraph", "task"])
+def test_a_retried_node_gets_the_recorded_result(parts, awaited, send, sent, place):
     once, fail = kit.tool(send, once=True), failing_once()
 
     def work(state):
@@ -40,11 +41,47 @@ def test_a_retried_node_gets_the_recorded_result(parts, awaited, send, sent, nes
         fail()
         return {"results": results}
 
-    run = parts.run(parts.node(parts.node(work).compile() if nested else work, retry_policy=RETRY), awaited=awaited)
+    nodes = {"node": work, "subgraph": parts.node(work).compile(), "task": lambda state: task(work)(state).result()}
+    run = parts.run(parts.node(nodes[place], retry_policy=RETRY), awaited=awaited)
     assert run.start().results == ["sent hi to ann"] * 2
     assert len(sent) == 2
     run.start()
     assert len(sent) == 4
+
+
+def test_editing_a_paused_thread_repeats_no_effect_and_asks_again(parts, send, sent):
+    once, gated = kit.tool(send, once=True), kit.tool(send, approve=True)
+    run = parts.run(parts.node(lambda state: {"results": [once("ann"), gated("bob"), gated(state["results"][0])]}))
+    shown = run.send({"results": ["cy"]}).answer(False).request
+    for name in ("di", "ed"):
+        run.graph.update_state(run.config, {"results": [name]}, as_node="__start__")
+    assert run.send(None).request["args"]["to"] == "bob"
+    run.saver.prune(["t"])
+    assert run.answer(True).answer({shown["id"]: True}).request["args"]["to"] == "ed"
+    assert sent == ["ann", "bob"]
+
+
+def test_parallel_branches_with_equal_arguments_are_separate_intents(parts, send, sent):
+    once = kit.tool(send, once=True)
+    builder = parts.node(lambda state: {}).add_node("branch", lambda state: {"turns": [once("ann")]})
+    parts.run(builder.add_conditional_edges("work", lambda state: [Send("branch", {})] * 3)).start()
+    assert sent == ["ann"] * 3
+
+
+def test_the_functional_api(saver, send, sent):
+    gated, fail = kit.tool(send, approve=True), failing_once()
+
+    @task(retry_policy=RETRY)
+    def notify(to):
+        return [gated(to), fail()][0]
+
+    @entrypoint(checkpointer=saver)
+    def flow(to):
+        return [notify(to).result(), gated(to)]
+
+    thread = {"configurable": {"thread_id": "t"}}
+    *_, results = (flow.invoke(given, thread) for given in ("ann", Command(resume=True), Command(resume=True)))
+    assert (results, sent) == (["sent hi to ann"] * 2, ["ann"] * 2)
 
 
 def test_a_failure_that_the_tool_calls_retryable_runs_again_with_the_same_key(parts):
@@ -132,20 +169,29 @@ def test_a_result_that_comes_after_the_timeout_settles_the_effect(parts, awaited
     assert run.send(None).results == ["late"]
 
 
-def test_no_effect_until_the_step_before_is_saved(parts, monkeypatch):
-    class Slow(InMemorySaver):
-        def put(self, config, checkpoint, metadata, versions):
-            time.sleep(0.05)
-            steps.append(metadata["step"])
-            return super().put(config, checkpoint, metadata, versions)
+def test_no_effect_until_the_step_before_is_saved(parts, saver, monkeypatch):
+    def slowly(config, checkpoint, metadata, versions, put=saver.put):
+        time.sleep(0.1)
+        steps.append(metadata["step"])
+        return put(config, checkpoint, metadata, versions)
 
     steps = []
+    monkeypatch.setattr(saver, "put", slowly)
     look = kit.tool(lambda: list(steps), name="look", once=True)
     builder = parts.node(lambda state: {"results": look()})
-    assert parts.run(builder, Slow()).start().results == [-1, 0]
-    monkeypatch.setattr(attempt, "CHECKPOINT_WAIT_SECONDS", 0)
+    assert parts.run(builder).start(durability="async").results == [-1, 0]
+    monkeypatch.setattr(anchor, "CHECKPOINT_WAIT_SECONDS", 0)
     with pytest.raises(kit.KitError, match="caused no effect"):
-        parts.run(builder, Slow()).start()
+        parts.run(builder).start(durability="async")
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_an_async_node_may_call_a_sync_tool_directly(parts, saver, send, in_memory):
+    async def work(state):
+        return {"results": [kit.tool(send, once=True)("ann")]}
+
+    run = parts.run(parts.node(work), InMemorySaver() if in_memory else saver, awaited=True)
+    assert run.start().results == ["sent hi to ann"]
 
 
 def test_a_result_that_cannot_be_stored_is_still_recorded(parts, sent):
@@ -200,3 +246,17 @@ def test_a_rehearsal_may_be_allowed_real_effects(send, sent):
     with rehearsal(allow_effects=True):
         kit.tool(send, once=True)("ann")
     assert sent == ["ann"]
+
+
+def test_an_evaluation_never_acts_unless_it_is_allowed_to(parts, send, sent):
+    def score(tool, **options):
+        graph = parts.node(lambda state: {"results": [tool("ann"), tool("bob")]}).compile()
+        rows = kit.examples([{"results": []}], inputs="results")
+        return kit.evaluate(graph, lambda example, prediction: all(prediction.results), rows, **options).score
+
+    assert score(kit.tool(send, approve=True, stand_in=lambda to, text: "as if")) == 1
+    with pytest.raises(kit.KitError, match="stand_in"):
+        score(kit.tool(send, once=True))
+    assert sent == []
+    assert score(kit.tool(send, approve=True), allow_effects=True, on_interrupt=lambda request: True) == 1
+    assert sent == ["ann", "bob"]

@@ -53,6 +53,16 @@ def test_plain_interrupts_and_subgraphs_in_tools_keep_their_own_answers(parts, s
     assert run.results == ["one", "sent hi to ann", "two", "sent hi to bob"]
 
 
+def test_a_pause_gets_out_of_a_streaming_node(parts, awaited, send, sent):
+    agent = dspy.ReAct("task -> answer", tools=[kit.tool(send, approve=True)])
+    agent.set_lm(lm := parts.planned_lm([[("send", {"to": "ann"})]]))
+    run = parts.run(parts.node(kit.node(agent), dict), awaited=awaited)
+    run.send({"task": "go"}, stream_mode=["custom", "values"])
+    assert run.graph.get_state(run.config).interrupts[0].value["kind"] == "approval"
+    assert run.answer(True, stream_mode=["custom", "values"]).state[-1][1]["answer"] == "done"
+    assert (sent, len(lm.prompts)) == (["ann"], 2)
+
+
 def test_react_sees_the_schema_and_survives_an_optimizers_copy(send):
     wrapped = kit.tool(send)
     seen = dspy.ReAct("task -> answer", tools=[wrapped]).deepcopy().tools["send"]

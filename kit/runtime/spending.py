@@ -1,0 +1,68 @@
+"""Letting a graph see what it spends, so that it can end by design and not with an error."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langgraph.types import Command
+
+from kit.errors import KitError
+from kit.models import scope
+from kit.models.meter import Meter, meter
+from kit.private.langgraph_tools import as_runnable
+from kit.runtime.rehearsal import current_rehearsal
+
+Amounts = dict[str, float | None]
+
+
+def budget_spent(*, reserve: int = 0) -> bool:
+    """Whether a `Budget` around this live run is used up, or down to `reserve` calls. Use it in an edge.
+
+    An evaluation's budget does not count: a row that gave up for lack of it would be scored as a wrong answer.
+    """
+    budgets = () if current_rehearsal() else scope.current().budgets
+    remaining = [item for budget in budgets for item in budget.remaining().items()]
+    return any(left is not None and left <= (reserve if name == "calls" else 0) for name, left in remaining)
+
+
+def _add(old: Amounts, new: Amounts) -> Amounts:
+    sums = {name: (old.get(name, 0), amount) for name, amount in new.items()}
+    return {name: None if before is None or more is None else before + more for name, (before, more) in sums.items()}
+
+
+Spent = Annotated[dict, _add]
+"""The type of the state key `spent`: a thread's `calls`, `tokens` and `dollars`, None where unknown."""
+
+
+def metered(node: Any) -> Runnable[Any, Any]:
+    """The same node, which also adds its model calls to `spent`. Cached replies count, so a rerun routes alike."""
+    inner = as_runnable(node)
+
+    def run(state: Any, config: RunnableConfig) -> Any:
+        with meter() as used:
+            return _with_spending(inner.invoke(state, config), used)
+
+    async def arun(state: Any, config: RunnableConfig) -> Any:
+        with meter() as used:
+            return _with_spending(await inner.ainvoke(state, config), used)
+
+    return RunnableLambda(run, arun, name=inner.name)
+
+
+def over(spent: Amounts, **caps: float) -> bool:
+    """Whether `spent` has reached any of the caps on `calls`, `tokens` or `dollars`."""
+    if unknown := caps.keys() - {"calls", "tokens", "dollars"}:
+        raise KitError(f"A cap is on calls, tokens or dollars, not on {min(unknown)}.")
+    for name, cap in caps.items():
+        if (amount := spent.get(name, 0)) is None:
+            raise KitError(f"A cap on {name} cannot be kept, because a model did not report them. Cap calls instead.")
+        if amount >= cap:
+            return True
+    return False
+
+
+def _with_spending(update: Any, used: Meter) -> Any:
+    if isinstance(update, Command):
+        return replace(update, update=_with_spending(update.update, used))
+    total = used.usage.total
+    return dict(update or {}, spent={"calls": total.calls, "tokens": total.tokens, "dollars": total.dollars})

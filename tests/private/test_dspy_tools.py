@@ -1,0 +1,26 @@
+"""Each test names something private to DSPy that durable tools rely on."""
+
+import asyncio
+import inspect
+
+import dspy
+
+from kit.private.dspy_tools import Turn
+from kit.testing import scripted_lm
+
+
+def test_execute_tool_calls_reads_only_the_tools():
+    calls = dspy.ToolCalls.model_validate([{"name": "submit", "args": {"answer": 1}}])
+    turn = Turn({"submit": dspy.Tool(lambda answer: {"answer": answer})}, calls.tool_calls[0])
+    turn.take(*inspect.unwrap(dspy.ReAct._execute_tool_calls)(turn, calls))
+    assert (turn.outcome, turn.final_outputs) == (({"answer": 1}, False), {"answer": 1})
+    assert asyncio.run(inspect.unwrap(dspy.ReAct._aexecute_tool_calls)(turn, calls))[1] == {"answer": 1}
+
+
+def test_forward_preprocess_returns_the_adapter_first():
+    adapter, *_ = dspy.Predict("a -> b")._forward_preprocess({"a": "x", "lm": scripted_lm({"b": "y"})})
+    assert isinstance(adapter, dspy.Adapter)
+
+
+def test_parse_function():
+    assert list(inspect.signature(dspy.Tool._parse_function).parameters) == ["self", "func", "arg_desc"]
