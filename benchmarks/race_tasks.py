@@ -120,7 +120,7 @@ class Branches(SimulatedTask):
 
 
 class Reasoning(SimulatedTask):
-    """Worked demos help. Demos with an answer and no reasoning teach the model to skip it, and long prompts distract."""
+    """Worked demos help. Demos without reasoning teach the model to skip it, and long prompts distract."""
 
     signatures: ClassVar = {"think": "question -> steps, answer"}
 

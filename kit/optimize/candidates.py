@@ -71,11 +71,12 @@ def copy_of(program: dspy.Module) -> dspy.Module:
         duplicate = copy.deepcopy(program, {id(p.lm): p.lm for p in originals.values() if p.lm is not None})
     except Exception:  # The program holds a lock or a connection. DSPy's copy shares such attributes.
         duplicate = program.deepcopy()
-    for name, predictor in duplicate.named_predictors():
-        if predictor is originals[name]:
+    copies = dict(duplicate.named_predictors())
+    for name, original in originals.items():
+        if copies[name] is original:
             raise KitError(
                 f"The predictor {name} cannot be copied, so tuning it would change your own program. "
                 "Keep whatever cannot be copied (a lock, a connection) out of the list or dict that holds it."
             )
-        predictor.lm = originals[name].lm
+        copies[name].lm = original.lm
     return duplicate

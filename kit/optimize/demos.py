@@ -5,13 +5,14 @@ import math
 import re
 import typing
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import dspy
 
+Item = typing.TypeVar("Item", bound=Hashable)
 Tag = tuple[str, str]
 Term = tuple[Tag, str]
 
@@ -93,7 +94,7 @@ class Coverage:
     ) -> list[Demo]:
         """Up to `count` demos that add the most to `given`, greedily.
 
-        Labels stay balanced. Within that, `appeal` scales a demo's worth and the words of the rows in `like` count more.
+        Labels stay balanced. Within that, `appeal` scales a demo's worth, and words that `like` uses count more.
         """
         taken = {demo.row for demo in given if not demo.worked}
         left = [demo for demo in options if demo not in given and demo.row not in taken]
@@ -122,11 +123,11 @@ class Coverage:
         return chosen
 
 
-def interleave(rows: Iterable[Demo]) -> list[Demo]:
-    """Reorder rows so that every stretch from the start holds each label in about its true share."""
-    groups: dict[tuple[Tag, ...], list[Demo]] = {}
+def interleave(rows: Iterable[Item], kind: Callable[[Item], Hashable]) -> list[Item]:
+    """Reorder rows so that every stretch from the start holds each kind in about its true share."""
+    groups: dict[Hashable, list[Item]] = {}
     for row in rows:
-        groups.setdefault(row.tags, []).append(row)
+        groups.setdefault(kind(row), []).append(row)
     places = {
         row: (place + (number + 1) * 0.618 % 1) / len(group)  # The offset spreads out the groups of one row.
         for number, group in enumerate(groups.values())

@@ -40,11 +40,12 @@ class Pool:
         self.passes = self._passing()
         self.worked = {name: self._from_passes(name) for name in self.signatures}
 
-    def match_renamed_fields(self) -> None:
-        """Give labelled demos to predictors whose fields are columns of the data under other names."""
+    def fit_labelled_demos(self) -> None:
+        """Use what the runs showed: which columns a predictor knows by other names, and which rows come its way."""
         for name, signature in self.signatures.items():
             if not self.labels_suffice(name) and (columns := self._columns_for(name, signature)):
                 self.labelled[name] = self._from_labels(name, columns)
+            self.labelled[name] = self._on_branch(name) or self.labelled[name]
 
     def labels_suffice(self, name: str) -> bool:
         """Whether the labelled rows hold every field of this predictor."""
@@ -64,7 +65,7 @@ class Pool:
     def plain_size(self, name: str) -> float:
         """Characters of demos in an ordinary few-shot prompt: what two passing runs give, and labelled rows."""
         worked = {demo.row: size_of(demo.example) for demo in self.worked[name]}
-        labelled = [size_of(demo.example) for demo in self.labelled[name]]
+        labelled = [size_of(demo.example) for demo in self._from_labels(name, {})]
         from_labels = min(PLAIN_LABELLED, len(labelled)) * fmean(labelled or [0])
         return PLAIN_RUNS * sum(worked.values()) / max(len(self.passes), 1) + from_labels
 
@@ -89,6 +90,16 @@ class Pool:
             if inputs and outputs:
                 demos.append(replace(row, example=dspy.Example({**inputs, **outputs})))
         return [demo for demo in demos if self.is_complete(name, demo)] or demos
+
+    def _on_branch(self, name: str) -> list[Demo]:
+        """The labelled demos of rows that reached this predictor, or whose label only ever led here."""
+        came = [row for row, run in self.passes if any(called == name for called, _, _ in run.trace)]
+        went_elsewhere = [row for row, _ in self.passes if row not in came]
+        if not went_elsewhere:
+            return self.labelled[name]
+        signs = {tag for row in came for tag in row.tags} - {tag for row in went_elsewhere for tag in row.tags}
+        rows = {row.row for row in came}
+        return [demo for demo in self.labelled[name] if demo.row in rows or signs.intersection(demo.tags)]
 
     def _from_passes(self, name: str) -> list[Demo]:
         steps = [(row, run, step) for row, run in self.passes for step in self._sound_steps(name, row, run)]
@@ -122,5 +133,6 @@ class Pool:
         for field in signature.fields:
             if len({str(step.get(field)) for step, _ in pairs}) > 1:
                 matches = Counter(key for step, row in pairs for key in row if str(row[key]) == str(step.get(field)))
-                columns |= {field: key for key, count in matches.items() if count == len(pairs)}
+                if matches and max(matches.values()) == len(pairs):
+                    columns[field] = matches.most_common(1)[0][0]
         return columns

@@ -18,7 +18,7 @@ from kit.optimize.demos import Coverage, interleave
 from kit.optimize.instructions import propose_wordings
 from kit.optimize.pool import Pool
 from kit.optimize.proposals import Proposer
-from kit.optimize.race_history import Entry, history_of
+from kit.optimize.race_history import History
 from kit.optimize.racing import Track
 
 ROWS_A_ROOT = 28  # The allowance grows as the square root of the validation rows,
@@ -60,7 +60,7 @@ class Race(Teleprompter):
             raise KitError(f"rows must be from {FEWEST_ROWS} to {2 * MOST_ROWS}, not {rows}.")
         self.metric, self.seed, self.workers, self.threshold = metric, seed, workers, threshold
         self.teacher_lm, self.reflection_lm, self.rows = teacher_lm, reflection_lm, rows
-        self.history: list[Entry] = []
+        self.history = History()
         self.selection_score: float | None = None
         self.notes: list[str] = []
         self.stopped: BudgetExceeded | None = None
@@ -82,7 +82,7 @@ class Race(Teleprompter):
         teacher: dspy.Module | None = None,
     ) -> dspy.Module:
         """A tuned copy of `student`. When a `Budget` runs out, the best so far."""
-        self.history, self.selection_score, self.notes, self.stopped = [], None, [], None
+        self.history, self.selection_score, self.notes, self.stopped = History(), None, [], None
         if not isinstance(student, dspy.Module) or not student.named_predictors():
             raise KitError("Race needs a dspy.Module that has a predictor. To tune a graph, call kit.compile.")
         rng = random.Random(self.seed)
@@ -111,13 +111,13 @@ class Race(Teleprompter):
         pool = Pool(student, train, self.threshold, rng)
         thorough = any(given is not None for given in (teacher, self.teacher_lm, self.reflection_lm))
         Bootstrapper(pool, runner, teacher or student, self.teacher_lm).fill(planned, thorough=thorough)
-        pool.match_renamed_fields()
+        pool.fit_labelled_demos()
         if not pool.passes:
             self.notes.append(nothing_passed([run for _, run in pool.runs]))
         elif bare := [name for name in pool.signatures if not pool.worked[name] and not pool.labelled[name]]:
             self.notes.append(f"No passing training run reached {', '.join(bare)}. Add rows that do, to give it demos.")
         wordings = propose_wordings(student, pool, self.reflection_lm, self.notes) if self.reflection_lm else []
-        rows = interleave(pool.coverage.describe(example) for example in rng.sample(val, len(val)))
+        rows = interleave(map(pool.coverage.describe, rng.sample(val, len(val))), lambda row: row.tags)
         return Track(student, rows, runner, Proposer(pool, wordings, rng), Allowance(planned, student, pool))
 
     def _conclude(self, student: dspy.Module, track: Track | None) -> dspy.Module:
@@ -128,7 +128,7 @@ class Race(Teleprompter):
         if track is None or not track.field:
             return copy_of(student)
         winner = track.winner()
-        self.history, self.selection_score = history_of(track.field, winner), winner.score
+        self.history, self.selection_score = History.of(track.field, winner), winner.score
         return with_prompts(student, winner.prompts)
 
     def _kept_apart(
@@ -168,6 +168,7 @@ def _cut(train: list[dspy.Example], rng: random.Random) -> tuple[list[dspy.Examp
     distinct = list({_inputs(example): example for example in train}.values())
     if len(distinct) < 2:
         raise KitError("Race needs two different examples at least: one to learn from and one to judge by.")
-    rows = [row.example for row in interleave(Coverage(rng.sample(distinct, len(distinct)), []).rows)]
+    described = Coverage(rng.sample(distinct, len(distinct)), []).rows
+    rows = [row.example for row in interleave(described, lambda row: row.tags)]
     held_out = min(len(rows) // 2, MOST_HELD_OUT)
     return rows[:-held_out], rows[-held_out:]

@@ -25,43 +25,49 @@ class Entry:
     progress: tuple[tuple[int, float], ...]  # Rows seen and mean score, after each batch.
 
 
-def history_of(field: Sequence[Candidate], winner: Candidate) -> list[Entry]:
-    beliefs = Beliefs(field)
-    return [
-        Entry(
-            name=candidate.name,
-            rows=len(candidate.rows),
-            score=candidate.score,
-            estimate=min(max(beliefs.estimate(candidate), 0.0), 1.0),
-            tokens=_mean([row.usage.total.tokens for row in candidate.rows]),
-            dollars=_mean([row.usage.total.dollars for row in candidate.rows]),
-            dropped=None if candidate is winner else candidate.progress[-1][0],
-            progress=tuple((rows, score) for _, rows, score in candidate.progress),
+class History(list[Entry]):
+    """The candidates in order of entry, the uncompiled program first."""
+
+    @classmethod
+    def of(cls, field: Sequence[Candidate], winner: Candidate) -> "History":
+        beliefs = Beliefs(field)
+        return cls(
+            Entry(
+                name=candidate.name,
+                rows=len(candidate.rows),
+                score=candidate.score,
+                estimate=min(max(beliefs.estimate(candidate), 0.0), 1.0),
+                tokens=_mean([row.usage.total.tokens for row in candidate.rows]),
+                dollars=_mean([row.usage.total.dollars for row in candidate.rows]),
+                dropped=None if candidate is winner else candidate.progress[-1][0],
+                progress=tuple((rows, score) for _, rows, score in candidate.progress),
+            )
+            for candidate in field
         )
-        for candidate in field
-    ]
 
+    def table(self) -> list[dict[str, Any]]:
+        return [{name: value for name, value in vars(entry).items() if name != "progress"} for entry in self]
 
-def draw_race(history: Sequence[Entry], figure: "Figure") -> None:
-    """Each candidate's running score, ending where it was dropped."""
-    axes = figure.subplots()
-    for entry in history:
-        axes.plot(*zip(*entry.progress, strict=True), marker="o", markersize=4, **_style(entry, history))
-    axes.set(title="The race", xlabel="Validation rows run", ylabel="Mean score so far")
-    _finish(axes)
+    def draw_race(self, figure: "Figure") -> None:
+        """Each candidate's running score, ending where it was dropped."""
+        axes = figure.subplots()
+        for entry in self:
+            axes.plot(*zip(*entry.progress, strict=True), marker="o", markersize=4, **_style(entry, self))
+        axes.set(title="The race", xlabel="Validation rows run", ylabel="Mean score so far")
+        _finish(axes)
 
-
-def draw_score_against_cost(history: Sequence[Entry], figure: "Figure") -> None:
-    """Dollars a row where the model has a price, else tokens. A larger dot ran more rows."""
-    axes = figure.subplots()
-    priced = all(entry.dollars for entry in history)
-    for entry in history:
-        cost = entry.dollars if priced else entry.tokens
-        if cost is not None:
-            area = 20 + 150 * entry.rows / max(other.rows for other in history)
-            axes.scatter(cost, entry.estimate, s=area, **_style(entry, history))
-    axes.set(title="Score against cost", xlabel=f"{'Dollars' if priced else 'Tokens'} a row", ylabel="Estimated score")
-    _finish(axes)
+    def draw_costs(self, figure: "Figure") -> None:
+        """Score against dollars a row, or tokens where the model has no price. A larger dot ran more rows."""
+        axes = figure.subplots()
+        priced = all(entry.dollars for entry in self)
+        for entry in self:
+            cost = entry.dollars if priced else entry.tokens
+            if cost is not None:
+                area = 20 + 150 * entry.rows / max(other.rows for other in self)
+                axes.scatter(cost, entry.estimate, s=area, **_style(entry, self))
+        unit = "Dollars" if priced else "Tokens"
+        axes.set(title="Score against cost", xlabel=f"{unit} a row", ylabel="Estimated score")
+        _finish(axes)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
