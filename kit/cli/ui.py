@@ -1,7 +1,8 @@
 """Open the MLflow UI on this project's runs and traces."""
 
 import argparse
-import json
+
+from kit.cli import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
     from kit.tracking.ui import serve
 
     def announce(url: str) -> None:
-        print(json.dumps({"url": url}) if args.json else f"The MLflow UI is at {url} (Ctrl-C stops it)", flush=True)
+        output.show(f"The MLflow UI is at {url} (Ctrl-C stops it)", {"url": url})
 
     serve(args.directory, args.port, announce)
     return 0

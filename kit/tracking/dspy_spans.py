@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import fields
 from typing import Any
 
 import dspy
+from dspy import lm15
 from dspy.utils.callback import BaseCallback, register_callback, unregister_callback
 
 from kit.models.meter import observe
 from kit.models.usage import Call
+from kit.private.dspy_models import chat_messages
 from kit.private.dspy_tracking import wrap_parallel_work
-from kit.redaction import add_secret
+from kit.redaction import add_secret, is_secret_field
 from kit.tracking import context, private
 from kit.tracking.outcomes import record_exception, record_usage
 from kit.tracking.recorder import Recorder, current_span
-from kit.tracking.spans import INPUTS, MESSAGE_FORMAT, MODEL, OUTPUTS, PROVIDER, Span
+from kit.tracking.spans import INPUTS, MESSAGE_FORMAT, MODEL, OUTPUTS, PROVIDER, Span, to_json
 
 
 class DspySpans(BaseCallback):
@@ -26,27 +29,25 @@ class DspySpans(BaseCallback):
     def on_module_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
         if _is_rows_program(instance):
             return
-        span = self._start(call_id, type(instance).__name__, _kind(instance), inputs)
+        span = self._start(call_id, type(instance).__name__, _kind(instance), _arguments(inputs))
         if span and isinstance(instance, dspy.Predict):
             span.set("signature", instance.signature.signature)
 
     def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        # A provider may echo the key in an error, where nothing but its value tells what it is.
-        for settings in (instance.kwargs, inputs.get("kwargs") or {}):
-            if isinstance(key := settings.get("api_key"), str):
-                add_secret(key)
-        if span := self._start(call_id, instance.model, "CHAT_MODEL", inputs):
+        settings = instance.kwargs | inputs.get("options", {})
+        _learn_keys(settings)
+        if span := self._start(call_id, instance.model, "CHAT_MODEL", _chat_request(inputs)):
             span.set(MODEL, instance.model)
-            span.set(MESSAGE_FORMAT, "dspy")
-            span.set("settings", instance.kwargs)
+            span.set(MESSAGE_FORMAT, "openai")
+            span.set("settings", {name: value for name, value in settings.items() if _is_shown(name, value)})
             if "/" in instance.model:
                 span.set(PROVIDER, instance.model.partition("/")[0])
 
     def on_tool_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        self._start(call_id, instance.name, "TOOL", inputs)
+        self._start(call_id, instance.name, "TOOL", _arguments(inputs))
 
     def on_embedding_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        self._start(call_id, type(instance).__name__, "EMBEDDING", inputs)
+        self._start(call_id, type(instance).__name__, "EMBEDDING", _arguments(inputs))
 
     def on_module_end(self, call_id: str, outputs: Any, exception: BaseException | None = None) -> None:
         if not (opened := self._open.pop(call_id, None)):
@@ -55,6 +56,8 @@ class DspySpans(BaseCallback):
         current_span.set(outer)
         if exception:
             record_exception(span, exception)
+        elif span.kind == "CHAT_MODEL":
+            span.set(OUTPUTS, _chat_reply(outputs))
         elif span.kind != "EMBEDDING":
             span.set(OUTPUTS, outputs)
         self._recorder.end(span)
@@ -62,14 +65,14 @@ class DspySpans(BaseCallback):
     on_lm_end = on_tool_end = on_embedding_end = on_module_end
 
     def on_call(self, call: Call) -> None:
-        if opened := self._open.get(call.id):
+        if call.id and (opened := self._open.get(call.id)):
             record_usage(opened[0], call)
 
     def _start(self, call_id: str, name: str, kind: str, inputs: dict[str, Any]) -> Span | None:
         if span := self._recorder.start(name, kind, self._recorder.innermost()):
             self._open[call_id] = (span, current_span.get())
             current_span.set(span)
-            span.set(INPUTS, _arguments(inputs))
+            span.set(INPUTS, inputs)
         return span
 
 
@@ -92,6 +95,54 @@ def _arguments(inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, tuple) and not value)
+
+
+def _learn_keys(settings: dict[str, Any]) -> None:
+    """A provider may echo a key in an error, where nothing but its value tells what it is."""
+    for name, value in settings.items():
+        if is_secret_field(name, value):
+            add_secret(value)
+
+
+def _is_shown(name: str, value: Any) -> bool:
+    return value is not None and "headers" not in name
+
+
+def _chat_request(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The call as a chat completion request, which the UI shows as a conversation."""
+    prompt = inputs.get("prompt")
+    if isinstance(prompt, str):
+        return {"messages": [{"role": "user", "content": prompt}]}
+    if not isinstance(prompt, lm15.Request):
+        return _arguments(inputs)
+    request = {field.name: getattr(prompt.config, field.name) for field in fields(prompt.config)}
+    request["tools"] = tuple(_chat_tool(tool) for tool in prompt.tools)
+    return {"messages": chat_messages(prompt)} | {
+        name: value for name, value in request.items() if not _is_unset(value)
+    }
+
+
+def _chat_tool(tool: Any) -> Any:
+    if not isinstance(tool, lm15.FunctionTool):
+        return tool
+    return {"type": "function", "function": {key: getattr(tool, key) for key in ("name", "description", "parameters")}}
+
+
+def _chat_reply(reply: Any) -> Any:
+    if isinstance(reply, list) and all(isinstance(text, str) for text in reply):
+        return {"choices": [{"message": {"role": "assistant", "content": text}} for text in reply]}
+    if not isinstance(reply, lm15.Response):
+        return reply
+    message: dict[str, Any] = {"role": "assistant", "content": ""}
+    for part in reply.message.parts:
+        if isinstance(part, lm15.TextPart):
+            message["content"] += part.text
+        elif isinstance(part, lm15.ToolCallPart):
+            function = {"name": part.name, "arguments": to_json(part.input)}
+            message.setdefault("tool_calls", []).append({"id": part.id, "type": "function", "function": function})
+        else:
+            message.setdefault("other_parts", []).append(part)
+    return {"choices": [{"message": message, "finish_reason": reply.finish_reason}]}
 
 
 def _in_callers_span(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

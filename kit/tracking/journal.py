@@ -21,7 +21,7 @@ class Journal:
         self._stores, self._name, self._tags, self._parent, self._folder = stores, name, tags, parent, folder
         self._entries: list[Entry] = []
         self._lock = threading.RLock()
-        self._store = parent._store if parent else stores.available()
+        self._store: Store = parent._store if parent else stores.available()
         self.run_id: str | None = None
         self.record(lambda client, run_id: None)
 

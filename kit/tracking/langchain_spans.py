@@ -133,7 +133,7 @@ def _describe_model(span: Span, run: dict[str, Any]) -> None:
     settings, metadata = dict(run.get("invocation_params") or {}), run.get("metadata") or {}
     if tools := settings.pop("tools", None):
         span.set("mlflow.chat.tools", tools)
-    span.set("settings", settings)
+    span.set("settings", {name: value for name, value in settings.items() if "headers" not in name})
     for key, value in ((MODEL, metadata.get("ls_model_name")), (PROVIDER, metadata.get("ls_provider"))):
         if value:
             span.set(key, value)

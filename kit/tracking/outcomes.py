@@ -1,6 +1,7 @@
 """How a call's ending shows on its span: an error, a pause or a stop, and what a model call cost."""
 
 import asyncio
+import json
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
@@ -25,14 +26,14 @@ def record_exception(span: Span, error: BaseException) -> None:
 
 def record_usage(span: Span, call: Call) -> None:
     """A trace's totals are what was billed, so a reply from the cache keeps its figures under another name."""
-    tokens = {}
+    tokens: dict[str, float] = {}
     if call.input_tokens is not None and call.output_tokens is not None:
         tokens = {"input_tokens": call.input_tokens, "output_tokens": call.output_tokens}
         tokens["total_tokens"] = call.input_tokens + call.output_tokens
     cost = {} if call.dollars is None else {"total_cost": call.dollars}
-    if call.replayed:
-        span.set("kit.replayed", tokens | cost)
-        return
-    for key, amounts in ((TOKENS, tokens), (COST, cost)):
-        if amounts:
-            span.set(key, amounts)
+    figures = {"kit.replayed": tokens | cost} if call.replayed else {TOKENS: tokens, COST: cost}
+    for key, amounts in figures.items():
+        if amounts or call.replayed:
+            # A request for several samples is reported as a call for each.
+            earlier = json.loads(span.attributes.get(key, "{}"))
+            span.set(key, {name: amount + earlier.get(name, 0) for name, amount in amounts.items()})

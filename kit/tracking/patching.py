@@ -1,9 +1,12 @@
 """Changes to the process that tracking undoes when it is turned off."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from kit.redaction import redact
 
 # Nothing but the model is contacted, standard output stays the program's, and a dead server costs seconds.
 MLFLOW_DEFAULTS = {
@@ -28,6 +31,23 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def redacted_logs(*loggers: str) -> Iterator[None]:
+    """Mask what these libraries log. Their messages quote rows and providers' errors."""
+    with ExitStack() as stack:
+        for handler in (handler for name in loggers for handler in logging.getLogger(name).handlers):
+            handler.addFilter(_redact_record)
+            stack.callback(handler.removeFilter, _redact_record)
+        yield
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
 
 
 @contextmanager

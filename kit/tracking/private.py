@@ -75,8 +75,10 @@ def connected(recorder: "Recorder", flush: Callable[[], None]) -> Iterator[None]
         flush_processors(*args, **kwargs)
 
     def current_context() -> Any:
-        span = recorder.innermost()
-        return otel.set_span_in_context(recorder.share(span)._span, _raw_context()) if span else _raw_context()
+        if not (span := recorder.innermost()):
+            return _raw_context()
+        inner: Any = recorder.share(span)._span
+        return otel.set_span_in_context(inner, _raw_context())
 
     with ExitStack() as stack:
         stack.callback(provider.provider.reset)
@@ -208,7 +210,7 @@ def open_twin(span: Span) -> LiveSpan:
 
 
 def close_twin(span: Span, live: LiveSpan) -> None:
-    inner = live._span
+    inner: Any = live._span
     inner.set_attributes({key: value for key, value in span.attributes.items() if key not in inner.attributes})
     apply_span_processors(live)
     inner.end()
@@ -283,7 +285,7 @@ def assessment_row(assessment: Any) -> dict[str, Any]:
 
 
 def web_app(uri: str, artifact_root: str) -> tuple[Any, str]:
-    """MLflow's web application on a store, without its job runners, and the experiment of the latest run."""
+    """MLflow's web application on a store, without its job runners, and the newest experiment."""
     # Both are read on import. With a store named, the application also checks the Host and Origin of requests.
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = artifact_root

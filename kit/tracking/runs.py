@@ -121,7 +121,9 @@ def run(name: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, A
     outer = context.current_run.get()
     labels = _labels(provenance() | dict(tags or {}))
     with tempfile.TemporaryDirectory(prefix="kit-run-") as folder:
-        journal = Journal(session.stores, storable(redact(name)), labels, outer and outer._journal, Path(folder))
+        journal = Journal(
+            session.stores, storable(redact(name)), labels, outer._journal if outer else None, Path(folder)
+        )
         started = Run(journal)
         started.params(params or {})
         token = context.current_run.set(started)

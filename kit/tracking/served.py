@@ -20,8 +20,8 @@ from kit.tracking.spans import to_json
 FORMAT = 1
 
 
-class TunedGraph(PythonModel):
-    """`predict` runs each row on a new thread. `graph` is the tuned graph itself, for streams, threads and pauses."""
+class _Serving:
+    """Apart from `PythonModel`, whose subclasses must type their input as a list and then refuse a single mapping."""
 
     def load_context(self, context: Any) -> None:
         settings = context.model_config
@@ -32,7 +32,6 @@ class TunedGraph(PythonModel):
         self.graph = load_tuned(source, settings["module"], settings["variable"], program)
         self.lm = kit.lm(settings["lm"]) if settings["lm"] else None
 
-    # With no return annotation and `Any` for the input, MLflow passes the input as it was given.
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
         """The final state for a mapping, or a list of them for a list or data frame."""
         if hasattr(model_input, "to_dict"):
@@ -44,6 +43,10 @@ class TunedGraph(PythonModel):
     def _run(self, inputs: Any) -> Any:
         with dspy.context(lm=self.lm) if self.lm else nullcontext():
             return json.loads(to_json(self.graph.invoke(inputs, {"configurable": {"thread_id": uuid.uuid4().hex}})))
+
+
+class TunedGraph(_Serving, PythonModel):
+    """`predict` runs each row on a new thread. `graph` is the tuned graph itself, for streams, threads and pauses."""
 
 
 def load_tuned(source: Path, module_name: str, variable: str, program: str | os.PathLike[str]) -> Any:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kit.tracking import context
-from kit.tracking.patching import MLFLOW_DEFAULTS, environment_defaults
+from kit.tracking.patching import MLFLOW_DEFAULTS, environment_defaults, redacted_logs
 from kit.tracking.spans import reseed_ids
 
 _switching = threading.RLock()
@@ -24,6 +24,7 @@ class Session:
             stack.enter_context(environment_defaults(MLFLOW_DEFAULTS))
             from kit.tracking import dspy_spans, langchain_spans, private, recorder, stores, writer
 
+            stack.enter_context(redacted_logs("dspy", "mlflow"))
             private.stop_telemetry_if_disabled()
             self.stores = stores.Stores(directory, uri, experiment)
             self.writer = writer.Writer(self.stores.write_traces)

@@ -52,8 +52,8 @@ class Span:
     def __init__(self, trace: Trace, parent: "Span | None", name: str, kind: str) -> None:
         self.trace = trace
         self.parent = parent
+        self.id: int = random_id(8)
         self.parent_id = parent.id if parent else None
-        self.id = random_id(8)
         self.order = next(_order)
         self.name = name
         self.kind = kind

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,8 +24,12 @@ def serve(directory: str | os.PathLike[str] = "mlruns", port: int = 5000, ready:
 
         from kit.tracking import private
 
-        app, experiment_id = private.web_app(uri, folder.as_uri())
+        try:
+            app, experiment_id = private.web_app(uri, folder.as_uri())
+        except Exception as error:
+            raise KitError(redact(f"MLflow cannot open {uri}: {error}")) from None
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module="mlflow")  # Its own deprecations, which no user can mend.
         server = make_server(HOST, port, app, threaded=True, fd=listener.fileno())
         ready(f"http://{HOST}:{listener.getsockname()[1]}/#/experiments/{experiment_id}/runs")
         server.serve_forever()

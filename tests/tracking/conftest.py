@@ -1,0 +1,48 @@
+import subprocess
+import sys
+import textwrap
+import uuid
+
+import pytest
+
+from kit import redaction, tracking
+
+
+@pytest.fixture(autouse=True)
+def tracking_ends_with_the_test(monkeypatch):
+    monkeypatch.setattr(redaction, "_added_secrets", set())
+    yield
+    tracking.untrack()
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("mlruns")
+
+
+@pytest.fixture
+def traces(shared_folder):
+    """Turn tracking on in a new experiment. The value reads that experiment's traces, oldest first."""
+    tracking.track(shared_folder, experiment=uuid.uuid4().hex)
+    import mlflow
+
+    def read(**search):
+        mlflow.flush_trace_async_logging()
+        found = mlflow.search_traces(return_type="list", **search)
+        return sorted(found, key=lambda trace: trace.data.spans[0].start_time_ns)
+
+    return read
+
+
+@pytest.fixture
+def python():
+    """Run source in a new process and return what it printed."""
+
+    def run(source):
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run

@@ -1,0 +1,174 @@
+import asyncio
+import logging
+import os
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import mlflow
+import pytest
+
+from kit import tracking
+from kit.errors import KitError
+from kit.tracking import context, writer
+from tests.tracking.shapes import line, shape
+
+GRAPH = """
+from langgraph.graph import START, StateGraph
+graph = StateGraph(dict).add_node("a", lambda state: state).add_edge(START, "a").compile()
+"""
+
+
+def count(folder, table):
+    with closing(sqlite3.connect(folder / "mlflow.db")) as database:
+        return database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+
+
+def test_until_tracking_is_on_mlflow_is_not_even_imported(python, tmp_path):
+    python("""
+        import sys
+        from kit import tracking
+        with tracking.run("eval", {"a": 1}) as run, tracking.untraced(), tracking.row_trace("row", {}) as row:
+            row.finish({}, {"score": 1})
+            run.figure("plot.png", None)
+            run.table("rows.json", None)
+        tracking.flush()
+        assert (run.id, row.id, "mlflow" in sys.modules) == (None, None, False)
+    """)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_track_works_from_any_thread_or_task_and_untrack_undoes_it(tmp_path, shared_folder):
+    graph, environment = line(a=lambda state: {}), dict(os.environ)
+    folder = tmp_path / "odd ?name 100%"
+
+    async def from_a_task():
+        tracking.track(folder)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(asyncio.run, from_a_task()).result()
+    tracking.track(folder)
+    graph.invoke({})
+    with mlflow.start_run() as run:
+        mlflow.log_text("mine", "note.txt")
+    assert mlflow.get_experiment(run.info.experiment_id).name == tmp_path.name
+    tracking.track(shared_folder)
+    tracking.untrack()
+    graph.invoke({})
+    assert count(folder, "trace_info") == 1
+    assert list(tmp_path.iterdir()) == [folder]
+    assert list(folder.rglob("note.txt"))
+    assert dict(os.environ) == environment
+
+
+def test_traces_follow_a_later_set_experiment(traces, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")  # MLflow sets it; this has it restored.
+    other = mlflow.set_experiment("another")
+    mlflow.trace(line(a=lambda state: {}).invoke, name="mine")({})
+    assert [(trace.info.experiment_id, shape(trace)) for trace in traces()] == [
+        (other.experiment_id, "mine(LangGraph(a))")
+    ]
+
+
+def test_no_trace_is_lost_under_load_and_little_waits(traces, monkeypatch):
+    monkeypatch.setattr(writer, "DELAY_SECONDS", 600)
+    monkeypatch.setattr(writer, "MOST_TRACES", 16)
+    graph, session = line(a=lambda state: {}, b=lambda state: {}), context.session
+
+    def invoke(number):
+        graph.invoke({"question": number})
+        return len(session.writer._pending)
+
+    with ThreadPoolExecutor(64) as pool:
+        assert max(pool.map(invoke, range(300))) <= 16 + 64
+    assert [shape(trace) for trace in traces()] == ["LangGraph(a b)"] * 300
+    assert session.recorder.langchain_runs == {}
+
+
+def test_processes_share_a_new_store_and_lose_nothing_at_exit(tmp_path):
+    script = (
+        GRAPH
+        + """
+import multiprocessing, sys, threading, time, kit
+
+sys.addaudithook(lambda event, details: event == "socket.getaddrinfo" and print("contacted", details))
+kit.track()
+for number in range(20):
+    graph.invoke({"n": number})
+child = multiprocessing.get_context("fork").Process(target=graph.invoke, args=[{}])
+child.start()
+child.join()
+half_read = graph.stream({})
+next(half_read)
+threading.Thread(target=lambda: (threading.main_thread().join(), graph.invoke({}))).start()
+"""
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("MLFLOW_", "PYTEST_"))}
+    processes = [subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) for _ in range(2)]
+    assert [process.communicate(timeout=300)[0] for process in processes] == ["", ""]
+    assert (count(tmp_path / "mlruns", "trace_info"), count(tmp_path / "mlruns", "spans")) == (46, 92)
+
+
+@pytest.mark.slow
+def test_stock_autologging_and_genai_evaluate_add_no_second_copy(python):
+    python(
+        GRAPH
+        + """
+import kit, mlflow
+from mlflow.genai import scorer
+
+mlflow.langchain.autolog()
+kit.track()
+graph.invoke({})
+mlflow.flush_trace_async_logging()
+assert [len(trace.data.spans) for trace in mlflow.search_traces(return_type="list")] == [2]
+result = mlflow.genai.evaluate(
+    [{"inputs": {"n": n}} for n in range(3)],
+    predict_fn=lambda n: graph.invoke({"n": n}),
+    scorers=[scorer(lambda outputs: outputs["n"], name="n")],
+)
+assert result.metrics["n/mean"] == 1
+for trace in mlflow.search_traces(return_type="list", run_id=result.run_id):
+    assert [span.name for span in trace.data.spans].count("a") == 1
+"""
+    )
+
+
+def test_a_folder_that_cannot_hold_a_store_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "spoilt").mkdir()
+    (tmp_path / "spoilt" / "mlflow.db").write_text("not a database" * 100)
+    for folder, cause in (("file/mlruns", "Not a directory"), ("spoilt", "not a database")):
+        with pytest.raises(KitError, match=f"Cannot keep runs in .*{folder}: .*{cause}"):
+            tracking.track(folder)
+    assert not tracking.is_tracking()
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can write to a read-only folder")
+def test_a_read_only_folder_is_named(tmp_path):
+    (tmp_path / "locked").mkdir(mode=0o555)
+    with pytest.raises(KitError, match=r"Cannot keep runs in .*locked: Permission denied"):
+        tracking.track("locked")
+
+
+def test_the_tracking_uri_wins_and_a_bad_one_is_named(traces, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.get_tracking_uri())
+    tracking.track(experiment="by-uri")
+    line(a=lambda state: {}).invoke({})
+    assert len(traces()) == 1
+    assert list(tmp_path.iterdir()) == []
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing://user:hunter2@localhost")
+    with pytest.raises(KitError, match=r"MLFLOW_TRACKING_URI is nothing://user:\[REDACTED\]") as raised:
+        tracking.track()
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_libraries_own_logs_are_masked_while_tracking(traces, capsys):
+    try:
+        raise ValueError("password=hunter22")
+    except ValueError:
+        logging.getLogger("dspy.anything").exception("Failed with %s", "password=hunter22")
+    assert capsys.readouterr().err.count("password=[REDACTED]") == 3  # The message, the source line and the error.
