@@ -1,10 +1,19 @@
-"""Writing files so that a crash or a full disk leaves the old content in place."""
+"""Writing files whole or not at all, and reading back the kit's own formats."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from kit.errors import KitError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Model = TypeVar("Model", bound="BaseModel")
+
+MAX_STORED_BYTES = 256 * 2**20
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
@@ -22,3 +31,45 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise KitError(f"Cannot write {target}: {error.strerror}. Choose a writable place with free space.") from error
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Fail now if the file could not be written later, before any work is paid for."""
+    target = Path(path).absolute()
+    if target.is_dir():
+        raise KitError(f"{path} is a folder. Give a file's name.")
+    try:
+        tempfile.TemporaryFile(dir=next(folder for folder in target.parents if folder.exists())).close()
+    except OSError as error:
+        raise KitError(f"Cannot write {path}: {error.strerror}. Choose a writable place.") from error
+
+
+def read_versioned(path: str | os.PathLike[str], model: type[Model], kind: str, version: int) -> Model:
+    try:
+        if Path(path).stat().st_size > MAX_STORED_BYTES:
+            raise KitError(f"{path} is larger than the limit of {MAX_STORED_BYTES >> 20} MB for a {kind} file.")
+        return parse_versioned(Path(path).read_bytes(), str(path), model, kind, version)
+    except OSError as error:
+        raise KitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def parse_versioned(content: bytes, origin: str, model: type[Model], kind: str, version: int) -> Model:
+    from pydantic import ValidationError
+    from pydantic_core import from_json
+
+    mend = "Restore it from a copy, or make it again."
+    try:
+        data = from_json(content.decode("utf-8-sig"))
+    except ValueError as error:
+        raise KitError(f"{origin} is cut off or is not JSON ({error}). {mend}") from error
+    if not isinstance(data, dict) or data.get("format") != kind:
+        raise KitError(f"{origin} is not a {kind} file. Give a file that the kit saved.")
+    if isinstance(found := data.get("version"), int) and found > version:
+        raise KitError(f"{origin} has format version {found}, and this release reads up to {version}. Upgrade the kit.")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise KitError(
+            f"{origin} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}. {mend}"
+        ) from None

@@ -19,6 +19,26 @@ def isolated(tmp_path, monkeypatch):
     """Give each test its own working folder and an empty reply cache."""
     import dspy
 
+    import kit.tracking
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "reply-cache"))
     dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=True)
+    yield
+    kit.tracking.untrack()
+
+
+@pytest.fixture
+def lm(monkeypatch):
+    """A simulated model that learns from demos, as DSPy's default for every thread."""
+    from dspy.dsp.utils.settings import main_thread_config
+
+    from tests.shapes import learner_lm
+
+    monkeypatch.setitem(main_thread_config, "lm", model := learner_lm())
+    return model
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("kit.models.patience.BACKOFF_SECONDS", (0.001, 0.001, 0.001))

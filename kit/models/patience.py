@@ -84,14 +84,18 @@ def describe(error: BaseException) -> str:
     return redact(f"{type(error).__name__}: {error}".strip())
 
 
-def _outage_among(errors: list[Exception]) -> Exception | None:
+def _outage_among(errors: list[BaseException]) -> BaseException | None:
     for error in errors:
+        if isinstance(error, Halt):
+            raise error
+        if classify(error) == "fatal" and isinstance(error, KitError):
+            raise Halt(error)
         if classify(error) == "fatal":
             mend = "Check the model's name, address and key."
             raise _halt(ModelRefused(f"The model cannot be used: {describe(error)}\n{mend}"), error)
     return next((error for error in errors if classify(error) == "outage"), None)
 
 
-def _halt(error: KitError, cause: Exception) -> Halt:
+def _halt(error: KitError, cause: BaseException) -> Halt:
     error.__cause__ = cause
     return Halt(error)

@@ -1,0 +1,133 @@
+"""Sending a candidate's prompts in place of a predictor's own, for the calls of one run only."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import dspy
+
+from kit.bridge.catalog import Catalog, mismatch
+from kit.bridge.holders import called_as, held_by
+from kit.bridge.journal import Journal
+from kit.bridge.slots import Sighting, Signature, Slot, base_name
+from kit.models import scope as model_scope
+from kit.models.meter import Meter, meter
+from kit.models.patience import supervision
+from kit.models.place import current_namespace, node_path
+from kit.private.dspy_lead import carry_context_into_batches, wrap_predictors
+
+
+@dataclass
+class Binding:
+    """A program's prompts, and how to tell which call takes which."""
+
+    catalog: Catalog
+    stand_ins: dict[str, dspy.Predict]
+    functions: dict[str, Any]
+    held: WeakKeyDictionary[dspy.Predict, dict[str, str | None]] = field(default_factory=WeakKeyDictionary)
+
+
+@dataclass
+class Scope:
+    """A binding at work in one run. A tuned subgraph opens a scope inside its parent's."""
+
+    binding: Binding
+    namespace: str = ""
+    outer: "Scope | None" = None
+    journal: Journal | None = None
+    depth: int = field(default_factory=lambda: len(dspy.settings.caller_modules or ()))
+
+    def bind(self, predictor: dspy.Predict, prompt: Sighting, kwargs: dict[str, Any]) -> Slot | None:
+        """Rewrite `prompt` and `kwargs` with what the program holds for this call."""
+        slot = self.binding.catalog.match(prompt)
+        stand_in = self.binding.stand_ins.get(slot.name) if slot else None
+        if slot is None or stand_in is None:
+            return slot
+        instructions = slot.tuned_instructions(stand_in)
+        edited = slot.instructions not in (None, prompt.signature.instructions)
+        if edited and slot.source is None and (instructions or not slot.rebuilt):
+            was, now = slot.instructions, prompt.signature.instructions
+            raise mismatch(f"The instructions of {slot.name} were {was!r} when it was tuned and are now {now!r}.")
+        if instructions:
+            kwargs["signature"] = _reworded(prompt.signature, instructions)
+        kwargs["demos"] = [*stand_in.demos, *prompt.demos] if slot.keeps_demos else stand_in.demos
+        if stand_in.config:
+            kwargs["config"] = stand_in.config | kwargs.get("config", {})
+        if stand_in.lm:
+            kwargs["lm"] = _sampling_like(predictor.lm, stand_in.lm)
+        return slot
+
+    def node(self) -> str:
+        return "/".join(node_path(current_namespace().removeprefix(self.namespace)))
+
+    def holder(self, predictor: dspy.Predict, node: str) -> str:
+        function = self.binding.functions.get(node)
+        known = self.binding.held.setdefault(predictor, {})
+        if node not in known:
+            known[node] = held_by(function, predictor)
+        return known[node] or called_as(function, (dspy.settings.caller_modules or ())[self.depth :] or [predictor])
+
+
+active: ContextVar[Scope | None] = ContextVar("kit_scope", default=None)
+_watching: dict[Meter, Catalog] = {}
+
+
+def install() -> None:
+    """Hook DSPy, once. Outside a scope the hooks change nothing."""
+    wrap_predictors(_around_call)
+    carry_context_into_batches(_inside_a_run)
+
+
+@contextmanager
+def watching_for_escapes(catalog: Catalog) -> Iterator[None]:
+    """A raw thread inherits the meters of the run that started it but not its binding, which gives it away."""
+    with meter() as reading:
+        _watching[reading] = catalog
+        try:
+            yield
+        finally:
+            del _watching[reading]
+
+
+def _inside_a_run() -> bool:
+    return active.get() is not None or supervision() is not None
+
+
+def _around_call(predictor: dspy.Predict, kwargs: dict[str, Any]) -> AbstractContextManager[Any] | None:
+    scope = active.get()
+    if scope is None:
+        for reading in model_scope.current().meters:
+            if catalog := _watching.get(reading):
+                fields = predictor.signature.input_fields, predictor.signature.output_fields
+                catalog.escaped.add(base_name("", *fields)[1:])
+        return None
+    if predictor.signature.__module__ == "dspy.predict.refine":  # Refine's own critic is not the user's to tune.
+        return None
+    passes_demos = "demos" in kwargs
+    while True:
+        signature = dspy.ensure_signature(kwargs.get("signature", predictor.signature))
+        node = scope.node()
+        holder = functools.partial(scope.holder, predictor, node)
+        prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, passes_demos)
+        slot = scope.bind(predictor, prompt, kwargs)
+        if scope.journal:
+            inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}
+            return scope.journal.predictor_call(slot, inputs)
+        if (scope := scope.outer) is None:
+            return None
+
+
+@functools.lru_cache(maxsize=512)
+def _reworded(signature: Signature, instructions: str) -> Signature:
+    return signature.with_instructions(instructions)
+
+
+def _sampling_like(own: dspy.BaseLM | None, replacement: dspy.BaseLM) -> dspy.BaseLM:
+    """BestOfN gets its different attempts by giving each a model with another rollout."""
+    if own is None or "rollout_id" not in own.kwargs:
+        return replacement
+    return replacement.copy(rollout_id=own.kwargs["rollout_id"], temperature=own.kwargs.get("temperature"))

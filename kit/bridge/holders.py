@@ -1,0 +1,126 @@
+"""Telling apart predictors with equal fields in one node, by what holds them or else by what calls them."""
+
+import functools
+import inspect
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
+from itertools import islice, pairwise
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import dspy
+
+MAX_OBJECTS = 3000
+MAX_ITEMS = 200
+_PLAIN = (str, bytes, int, float, type(None), dspy.Predict, dspy.BaseLM, dspy.Example)
+_LIBRARIES = ("dspy", "langgraph", "langchain", "langchain_core", "mlflow", "pydantic", "numpy", "kit")
+
+Named = Iterable[tuple[str, Any]]
+
+
+def held_by(function: Any, target: Any) -> str | None:
+    """The path from a node's function to an object that outlives the call, such as `self.hops[1]`."""
+    return _search(_variables(function) if isinstance(function, FunctionType) else [("self", function)], target)
+
+
+def called_as(function: Any, modules: Sequence[dspy.Module]) -> str:
+    """A description of the running predictor: the outermost module around it, then the attributes that lead to it."""
+    frames = _user_frames()
+    outermost = modules[0]
+    start = held_by(function, outermost) if len(modules) > 1 else None
+    start = start or _search((pair for frame in frames for pair in _frame_variables(frame, outermost)), outermost)
+    start = start or " ".join(dict.fromkeys(map(_call_site, frames))) or "call"
+    # BestOfN and Refine call a copy of the module that they hold.
+    return start + "".join(_search(_children(owner), inner) or ".copy" for owner, inner in pairwise(modules))
+
+
+def _search(roots: Named, target: Any) -> str | None:
+    queue = deque(roots)
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < MAX_OBJECTS:
+        path, value = queue.popleft()
+        if value is target:
+            return path
+        if id(value) not in seen and not issubclass(type(value), _PLAIN):
+            seen[id(value)] = value
+            queue.extend((path + step, child) for step, child in _children(value))
+    return None
+
+
+def _children(value: Any) -> Named:
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = islice(dict.copy(value).items(), MAX_ITEMS) if len(value) <= MAX_OBJECTS else ()
+        return [(f"[{key!r}]", item) for key, item in items if isinstance(key, str | int | tuple | Enum)]
+    if issubclass(kind, list | tuple):
+        return [(f"[{index}]", item) for index, item in enumerate(value[:MAX_ITEMS])]
+    if kind is MethodType:
+        return [("", value.__self__), ("", value.__func__)]
+    if kind is functools.partial:
+        return [("", value.func), ("", value.args), ("", value.keywords)]
+    if kind is FunctionType:
+        return [] if _in_library(value.__module__) else [(f".{name}", item) for name, item in _variables(value)]
+    module = value.__module__ if issubclass(kind, type) else kind.__module__
+    if kind is ModuleType or (_in_library(module) and not issubclass(kind, dspy.Module) and module != "types"):
+        return []
+    attributes = dict(getattr(value, "__dict__", None) or {})
+    return [(f".{name}", item) for name, item in attributes.items() if name != "history" and name[:2] != "__"]
+
+
+def _in_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    yield "defaults", function.__defaults__
+    yield from _globals(function.__code__, function.__globals__)
+
+
+def _globals(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    names = _names_in(code)
+    for name in names:
+        value = namespace.get(name)
+        if type(value) is ModuleType and not _in_library(value.__name__):
+            yield from ((f"{name}.{inner}", vars(value).get(inner)) for inner in names)
+        else:
+            yield name, value
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    nested = (name for constant in code.co_consts if inspect.iscode(constant) for name in _names_in(constant))
+    return tuple(dict.fromkeys((*code.co_names, *nested)))
+
+
+def _user_frames() -> list[FrameType]:
+    """The user's own frames between LangGraph and the predictor, outermost first."""
+    frames = []
+    frame = inspect.currentframe()
+    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(("langgraph.", "asyncio.")):
+        # Comprehensions have frames of their own only before Python 3.12.
+        if not _in_library(module) and not frame.f_code.co_name.endswith("comp>"):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _frame_variables(frame: FrameType, target: Any) -> Iterator[tuple[str, Any]]:
+    yield from _globals(frame.f_code, frame.f_globals)
+    # A local that holds the predictor directly, such as a loop variable, says nothing about which one it is.
+    for name, value in list(frame.f_locals.items()):
+        if value is not target or name in frame.f_code.co_freevars:
+            yield name, value
+
+
+def _call_site(frame: FrameType) -> str:
+    """The function and the rank of the calling line among its lines of code, which comments do not move."""
+    lines = {line for _, _, line in frame.f_code.co_lines() if line and line < frame.f_lineno}
+    return f"{frame.f_code.co_name}+{len(lines)}"

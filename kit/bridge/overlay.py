@@ -1,0 +1,49 @@
+"""A store that reads from the user's and keeps every write to itself."""
+
+import asyncio
+from collections.abc import Iterable
+from contextvars import Context
+from typing import Any
+
+from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchOp
+from langgraph.store.memory import InMemoryStore
+
+
+class OverlayStore(BaseStore):
+    def __init__(self, base: BaseStore) -> None:
+        self.base = base
+        self.supports_ttl, self.ttl_config = base.supports_ttl, base.ttl_config
+        self._own = InMemoryStore(index=getattr(base, "index_config", None))
+        self._shadowed: set[tuple[tuple[str, ...], str]] = set()
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        return [self._apply(op) for op in ops]
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        return await asyncio.to_thread(self.batch, list(ops))
+
+    def _apply(self, op: Op) -> Result:
+        if isinstance(op, PutOp):
+            self._shadowed.add((op.namespace, op.key))
+            return self._own.batch([op])[0]
+        if isinstance(op, GetOp):
+            return self._own.batch([op])[0] if (op.namespace, op.key) in self._shadowed else self._read(op)
+        if not self._shadowed:
+            return self._read(op)
+        wide: Any = op._replace(offset=0, limit=op.offset + op.limit + len(self._shadowed))
+        own: Any = self._own.batch([wide])[0]
+        merged: list[Any]
+        if isinstance(op, ListNamespacesOp):
+            merged = sorted({*own, *self._read(wide)})
+        else:
+            kept = [item for item in self._read(wide) if (item.namespace, item.key) not in self._shadowed]
+            # Each store's own order for items that tie: in memory the oldest come first, in a database the newest.
+            merged = kept + own if isinstance(self.base, InMemoryStore) else own[::-1] + kept
+            merged.sort(key=lambda item: -(item.score or 0))
+        return merged[op.offset : op.offset + op.limit]
+
+    def _read(self, op: Op) -> Any:
+        if isinstance(op, GetOp | SearchOp):
+            op = op._replace(refresh_ttl=False)  # Refreshing an item's lifetime is a write.
+        # In an empty context, where the store is not redirected back here.
+        return Context().run(self.base.batch, [op])[0]

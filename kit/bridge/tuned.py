@@ -1,0 +1,90 @@
+"""A LangGraph graph that sends a program's prompts."""
+
+import copy
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, closing, contextmanager
+from typing import Any, ClassVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.pregel import Pregel
+
+from kit.bridge.binding import Binding, Scope, active
+from kit.bridge.catalog import ProgramMismatch
+from kit.errors import Halt
+from kit.models.place import current_namespace
+
+_END = object()
+
+
+class Tuned(Pregel):
+    """Mixed into the graph's own class. Every way to run a graph goes through one of these four methods."""
+
+    # On the class, so that they survive `copy` and `with_config`, which rebuild the instance.
+    kit_binding: ClassVar[Binding]
+    kit_program: ClassVar[Any]
+    untuned_class: ClassVar[type]
+
+    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:  # type: ignore[override]
+        scope = self._open_scope(config)
+        chunks: Any = super().stream(input, config, **options)
+        with closing(chunks):
+            while True:
+                # Entered for each chunk, so that the code which reads the stream stays outside.
+                with _entered(scope):
+                    chunk = next(chunks, _END)
+                if chunk is _END:
+                    return
+                yield chunk
+
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:  # type: ignore[override]
+        scope = self._open_scope(config)
+        chunks: Any = super().astream(input, config, **options)
+        async with aclosing(chunks):
+            while True:
+                with _entered(scope):
+                    chunk = await anext(chunks, _END)
+                if chunk is _END:
+                    return
+                yield chunk
+
+    def bulk_update_state(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
+        with _entered(self._open_scope(config)):
+            return super().bulk_update_state(config, *args, **options)
+
+    async def abulk_update_state(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
+        with _entered(self._open_scope(config)):
+            return await super().abulk_update_state(config, *args, **options)
+
+    def _open_scope(self, config: RunnableConfig | None) -> Scope:
+        namespace = (config or {}).get("metadata", {}).get("langgraph_checkpoint_ns") or current_namespace()
+        return Scope(self.kit_binding, namespace, outer=active.get())
+
+
+def tune(graph: Pregel, binding: Binding, program: Any, fingerprint: str) -> Pregel:
+    """A twin of `graph` that shares its nodes, checkpointer and store."""
+    own = type(graph)
+    attributes = {"kit_binding": binding, "kit_program": program, "untuned_class": own}
+    twin = copy.copy(graph)
+    twin.__class__ = type(own.__name__, (Tuned,) if own is Pregel else (Tuned, own), attributes)
+    config = graph.config or {}
+    twin.config = {**config, "metadata": {**config.get("metadata", {}), "kit_program": fingerprint}}
+    return twin
+
+
+def untune(graph: Tuned) -> Pregel:
+    twin = copy.copy(graph)
+    twin.__class__ = graph.untuned_class
+    return twin
+
+
+@contextmanager
+def _entered(scope: Scope) -> Iterator[None]:
+    token = active.set(scope)
+    try:
+        yield
+    except Halt as halt:
+        if isinstance(halt.error, ProgramMismatch) and scope.outer is None:
+            raise halt.error from None
+        raise
+    finally:
+        active.reset(token)

@@ -1,0 +1,71 @@
+"""Where the bridge reaches into LangGraph."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph._internal._runnable import RunnableCallable
+from langgraph.config import get_stream_writer
+from langgraph.pregel import Pregel
+
+Substitute = Callable[[Pregel, Any, Any, Any], tuple[Any, Any, Any]]
+
+
+@functools.cache
+def substitute_persistence(substitute: Substitute) -> None:
+    """Let `substitute(graph, checkpointer, store, cache)` choose what any graph uses as it starts."""
+    defaults = Pregel._defaults
+
+    @functools.wraps(defaults)
+    def substituted(self: Pregel, config: RunnableConfig, **options: Any) -> Any:
+        *before, checkpointer, store, cache, durability = defaults(self, config, **options)
+        return (*before, *substitute(self, checkpointer, store, cache), durability)
+
+    Pregel._defaults = substituted  # type: ignore[method-assign]
+
+
+def walk_nodes(graph: Pregel, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each node under its path, those of the subgraphs that LangGraph can see included."""
+    for name, node in graph.nodes.items():
+        yield prefix + name, node
+        for subgraph in node.subgraphs:
+            if isinstance(subgraph, Pregel):
+                yield from walk_nodes(subgraph, f"{prefix}{name}/")
+
+
+def function_of(node: Any) -> Any:
+    """What the user gave to `add_node`."""
+    return getattr(node.bound, "func", None) or getattr(node.bound, "afunc", None) or node.bound
+
+
+def needs_event_loop(graph: Pregel) -> bool:
+    """Whether a node or a router can only run under `ainvoke`."""
+    nodes = [node for _, node in walk_nodes(graph)]
+    graphs = [graph, *(subgraph for node in nodes for subgraph in node.subgraphs)]
+    branches = [group for each in graphs if hasattr(each, "builder") for group in each.builder.branches.values()]
+    steps = [node.bound for node in nodes] + [branch.path for group in branches for branch in group.values()]
+    only_async = any(getattr(step, "afunc", None) and not getattr(step, "func", None) for step in steps)
+    return only_async or any(node.timeout for node in nodes)
+
+
+def sync_and_async(function: Callable[..., Any], coroutine: Callable[..., Any], name: str) -> Runnable[Any, Any]:
+    """A node with both forms. `RunnableLambda` would do, but it reads the function's source on every call."""
+    return RunnableCallable(function, coroutine, name=name, trace=False)
+
+
+def custom_stream_writer() -> Callable[[Any], None] | None:
+    """The run's stream writer, or None when nobody reads `stream_mode="custom"`."""
+    try:
+        writer = get_stream_writer()
+    except (RuntimeError, KeyError):
+        return None
+    # The writer that LangGraph hands out for no reader is an empty function, which closes over no queue.
+    return writer if getattr(writer, "__closure__", True) else None
+
+
+def state_keys(config: RunnableConfig) -> set[str] | None:
+    """The keys that the running node can write, or None where any key will do."""
+    read = config.get("configurable", {}).get("__pregel_read")
+    channels = read.args[1] if read else {"__root__"}
+    return None if "__root__" in channels or "__end__" in channels else set(channels)

@@ -1,0 +1,129 @@
+import datetime
+import json
+from pathlib import Path
+from typing import Literal
+
+import dspy
+import pytest
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel
+
+import kit
+from kit.testing import scripted_lm
+from tests.shapes import chain, mark, rows, two_steps
+
+
+def graph_of(signature, name="n"):
+    predictor = dspy.Predict(signature)
+    return chain((name, lambda state: {"answer": str(predictor(question=state["question"]).values()[0])}))
+
+
+@pytest.fixture
+def saved(lm):
+    mark(kit.GraphProgram(graph_of("question -> answer")).discover(rows(1))).save("p.json")
+    return Path("p.json")
+
+
+def test_the_file_is_versioned_json_without_credentials(lm):
+    key = "sk-proj-" + "a1B2" * 8
+    program = kit.GraphProgram(two_steps()).discover(rows(1))
+    program.set_lm(dspy.LM("openai/gpt-4o-mini", api_key=key))
+    program.predictors()[0].demos = [dspy.Example(question=f"my key is {key}", topic="keys", password="hunter2")]
+    program.save("p.json")
+    text = Path("p.json").read_text()
+    assert json.loads(text)["version"] == 1 and key not in text and "hunter2" not in text
+
+
+def test_other_nodes_are_refused_on_loading(saved):
+    with pytest.raises(kit.KitError, match="no node 'n'; the graph has a new node 'm'"):
+        kit.load(saved, graph_of("question -> answer", "m"))
+
+
+@pytest.mark.parametrize(
+    ("signature", "message"),
+    [
+        ("question -> reply", "n:question->reply is not in the program.*n:question->answer"),
+        ("question -> answer: int", "answer of n:question->answer was str and is now int"),
+        (dspy.Signature("question -> answer", "Be brief."), "instructions of n:question->answer.*'Be brief.'"),
+    ],
+)
+def test_a_changed_predictor_is_named_at_its_first_call(saved, signature, message, lm):
+    program = kit.load(saved, graph_of(signature))
+    lm.prompts.clear()
+    for run in (lambda: program.graph.invoke({"question": "q"}), lambda: kit.evaluate(program, min, rows(2))):
+        with pytest.raises(kit.KitError, match=message):
+            run()
+    assert not lm.prompts
+
+
+def test_a_branch_that_no_row_took_runs_untuned(lm, caplog):
+    common, rare = dspy.Predict("question -> answer"), dspy.Predict("question -> topic")
+    graph = chain(("n", lambda state: (rare if state["question"] == "rare" else common)(**state).toDict()))
+    tuned = mark(kit.GraphProgram(graph).discover(rows(2))).graph
+    assert tuned.invoke({"question": "rare"})["topic"] == "rare" and "No row reached n:question->topic" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:90], "cut off"),
+        (lambda text: "[" * 100_000, "cut off"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+        (lambda text: text.replace('"demos"', '"demons"'), "damaged at predictors.0.demos"),
+        (lambda text: "{}", "not a kit-program file"),
+    ],
+)
+def test_a_bad_file_changes_nothing(saved, damage, message):
+    program = kit.load(saved, graph_of("question -> answer"))
+    before = program.saved()
+    saved.write_text(damage(saved.read_text()))
+    with pytest.raises(kit.KitError, match=message):
+        program.load(saved)
+    assert program.saved() == before
+
+
+class Place(BaseModel):
+    name: str
+    since: datetime.date
+
+
+class Typed(dspy.Signature):
+    question: str = dspy.InputField()
+    near: list[Place] = dspy.InputField()
+    notes: list[str] = dspy.InputField()
+    photo: dspy.Image = dspy.InputField()
+    place: Place = dspy.OutputField()
+    kind: Literal["a", "b"] = dspy.OutputField()
+    tags: list[str] = dspy.OutputField()
+
+
+@pytest.mark.parametrize("adapter", [None, dspy.JSONAdapter()])
+def test_typed_demos_send_the_same_bytes_after_loading(adapter):
+    place, photo = Place(name="Åre", since=datetime.date(2020, 1, 2)), dspy.Image("data:image/png;base64,AAAA")
+    predictor = dspy.ChainOfThought(Typed)
+    graph = chain(("n", lambda state: predictor(**state, near=[place], notes=["x", "y"], photo=photo) and {}))
+    model = scripted_lm({"place": place.model_dump(mode="json"), "kind": "a", "tags": ["é"]})
+    with dspy.context(lm=model, adapter=adapter):
+        tuned = dspy.BootstrapFewShot().compile(kit.GraphProgram(graph).discover(rows(1)), trainset=rows(2))
+        tuned.save("p.json")
+        tuned(question="q"), kit.load("p.json", graph)(question="q")
+    assert len(model.prompts[-1].messages) > 4 and model.prompts[-1].messages == model.prompts[-2].messages
+
+
+def test_a_tuned_graph_pauses_and_resumes_on_the_users_checkpointer(lm):
+    def build():
+        nodes = ("ask", lambda state: {"topic": interrupt("which?")}), ("n", kit.node(dspy.Predict("topic -> answer")))
+        return chain(*nodes, checkpointer=kit.checkpointer("threads.db"))
+
+    mark(kit.GraphProgram(build(), on_interrupt=str).discover(rows(1))).save("p.json")
+    thread = {"configurable": {"thread_id": "t"}}
+    assert "__interrupt__" in kit.load("p.json", build()).graph.invoke({"question": "q"}, thread)
+    assert kit.load("p.json", build()).graph.invoke(Command(resume="cats"), thread)["answer"] == "cats"
+    assert "tuned0" in lm.prompts[-1].text
+
+
+def test_a_loaded_program_can_be_compiled_further(saved):
+    loaded = kit.load(saved, graph_of("question -> answer"))
+    result = kit.compile(loaded.graph, lambda e, p: True, train=rows(4), test=rows(1, 9), optimizer="labeled")
+    [predictor] = result.program.saved().predictors
+    assert predictor.instructions == "tuned0" and len(predictor.demos) == 4
