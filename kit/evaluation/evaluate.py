@@ -1,0 +1,150 @@
+"""Scoring a graph or a program on examples."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext
+from statistics import fmean
+from typing import Any
+
+import dspy
+
+from kit import tracking
+from kit.bridge.discovery import THREAD_MEND, inputs_of
+from kit.bridge.program import GraphProgram, as_program
+from kit.errors import Halt, KitError, halts_as_errors
+from kit.evaluation.logbook import log_report, repeatable
+from kit.evaluation.metric import Metric
+from kit.evaluation.report import Report
+from kit.evaluation.rows import Row, data_hash
+from kit.evaluation.runner import Checks, Job, Runner
+from kit.models.budget import Budget, BudgetExceeded
+from kit.models.meter import meter
+from kit.models.patience import ModelUnavailable
+from kit.private.dspy_lead import attach
+
+OUTAGES_IN_A_ROW = 3
+
+
+class Interrupted(KitError):
+    def __init__(self) -> None:
+        super().__init__("Interrupted. Run it again to finish; calls already made are not paid for twice.")
+
+
+def evaluate(
+    subject: Any,
+    metric: Metric,
+    examples: Iterable[dspy.Example],
+    *,
+    trials: int = 1,
+    workers: int | None = None,
+    budget: Budget | None = None,
+    on_interrupt: Callable[[Any], Any] | None = None,
+    checks: Checks | None = None,
+    keep_calls: bool = False,
+    name: str = "evaluate",
+    **options: Any,
+) -> Report:
+    """Run each example through a graph or any DSPy module, and score it.
+
+    `checks` maps a node to a function of `(example, step)`, to find where failed rows first went wrong. `keep_calls`
+    keeps every prompt and reply for `report.export_chats`. `options` are those of `GraphProgram`.
+    """
+    rows = checked_examples(examples, "examples")
+    check_counts(trials=trials, workers=workers)
+    is_module = isinstance(subject, dspy.Module) and not isinstance(subject, GraphProgram)
+    program = subject if is_module else as_program(subject, on_interrupt=on_interrupt, **options)
+    _check_steps(program, checks)
+    runner = Runner(metric, workers, checks, keep_calls, bool(options.get("allow_effects")))
+    params = repeatable(program, metric) | {"data_hash": data_hash(rows), "rows": len(rows), "trials": trials}
+    with tracking.run(name, params) as run, halts_as_errors():
+        with budget or nullcontext():
+            report = _score(runner, program, rows, trials, name)
+        report.run_id = run.id
+        log_report(run, report)
+    return report
+
+
+def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:
+    if isinstance(examples, str) or not isinstance(examples, Iterable):
+        raise KitError(f"`{name}` must be a list of examples. Read a file with `kit.examples(path, inputs=...)`.")
+    rows = list(examples)
+    if not rows:
+        raise KitError(f"`{name}` has no rows. Give at least one.")
+    for example in rows:
+        inputs_of(example)
+    return rows
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise KitError(f"`{name}` must be a whole number of at least 1, not {count!r}.")
+
+
+def _check_steps(program: dspy.Module, checks: Checks | None) -> None:
+    nodes = program.saved().nodes if checks and isinstance(program, GraphProgram) else []
+    for step in checks or ():
+        if step.partition("/")[0] not in nodes and len(nodes) != 1:  # A functional graph shows only its entrypoint.
+            raise KitError(
+                f"`checks` names the step {step!r}, but the graph's nodes are: {', '.join(nodes) or 'none'}."
+            )
+
+
+def _score(runner: Runner, program: dspy.Module, examples: list[dspy.Example], trials: int, label: str) -> Report:
+    jobs = [
+        Job(program, row, index, trial, label=label) for index, row in enumerate(examples) for trial in range(trials)
+    ]
+    runs: defaultdict[int, list[Row]] = defaultdict(list)
+    stopped, outages = None, 0
+    with meter() as spent, closing(runner.stream(jobs, label)) as results:
+        try:
+            for result in results:
+                if isinstance(result, Row):
+                    runs[result.index].append(_slimmed(result))
+                    outages = 0
+                    continue
+                stopped = _reason(result)
+                # Past a budget the remaining rows cost nothing: each one replays from the cache or stops at once.
+                outages += isinstance(result.error, ModelUnavailable)
+                if outages == OUTAGES_IN_A_ROW:
+                    break
+        except KeyboardInterrupt:
+            stopped = Interrupted()
+    rows = [_merged(runs[index]) for index in sorted(runs) if len(runs[index]) == trials]
+    return Report(rows, len(examples), spent.usage, stopped, _notes(program))
+
+
+def _reason(halt: Halt) -> KitError:
+    if not isinstance(halt.error, BudgetExceeded | ModelUnavailable):
+        raise halt
+    return halt.error
+
+
+def _slimmed(row: Row) -> Row:
+    """Only a failed row keeps its steps, so that memory follows what someone will look at."""
+    if row.passed:
+        row.trace = ()
+        attach(row.prediction, None)
+    else:
+        row.calls = ()
+    return row
+
+
+def _merged(trials: list[Row]) -> Row:
+    if len(trials) == 1:
+        return trials[0]
+    trials.sort(key=lambda row: row.trial)
+    names = dict.fromkeys(name for row in trials for name in row.parts)
+    return dataclasses.replace(
+        min(trials, key=lambda row: row.score),
+        score=fmean(row.score for row in trials),
+        parts={name: fmean(row.parts.get(name, 0.0) for row in trials) for name in names},
+        trials=trials,
+    )
+
+
+def _notes(program: dspy.Module) -> list[str]:
+    escaped = program.binding.catalog.escaped if isinstance(program, GraphProgram) else ()
+    effect = "so it kept its own prompt and its calls are not counted"
+    return [f"The predictor {fields} ran in a raw thread, {effect}. {THREAD_MEND}" for fields in sorted(escaped)]

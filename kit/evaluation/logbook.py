@@ -1,0 +1,63 @@
+"""What an evaluation leaves in MLflow."""
+
+from typing import Any
+
+import dspy
+
+from kit import tracking
+from kit.bridge.program import GraphProgram
+from kit.evaluation.metric import Metric, metric_name
+from kit.evaluation.records import ARTIFACT, record
+from kit.evaluation.report import Report
+from kit.evaluation.rows import digest
+from kit.models.factory import describe
+from kit.models.usage import Usage
+
+
+def repeatable(program: dspy.Module, metric: Metric) -> dict[str, Any]:
+    """The parameters that someone needs to make the same run again."""
+    if not tracking.is_tracking():
+        return {}
+    model = describe(dspy.settings.lm) if dspy.settings.lm else {}
+    params = {name if name == "model" else f"model.{name}": value for name, value in model.items()}
+    if isinstance(program, GraphProgram):
+        saved = program.saved()
+        params["program_hash"] = saved.fingerprint() if saved.predictors else "uncompiled"
+        params["graph_hash"] = program.graph_hash()
+    else:
+        prompts = [(name, p.signature.instructions, p.demos) for name, p in program.named_predictors()]
+        params["program_hash"] = digest(prompts)
+    return params | {"metric": metric_name(metric)}
+
+
+def usage_metrics(usage: Usage) -> dict[str, float | None]:
+    billed = {name: getattr(usage, name) for name in ("calls", "tokens", "dollars")}
+    return billed | {"replayed_calls": usage.replayed.calls}
+
+
+def log_report(run: tracking.Run, report: Report) -> None:
+    if run.id is None:
+        return
+    low, high = report.interval
+    metrics = {"score": report.score, "score_low": low, "score_high": high, "errors": report.errors}
+    metrics |= {"rows": len(report.rows), "complete": float(report.complete)} | usage_metrics(report.usage)
+    metrics |= {f"score.{name}": part.score for name, part in report.parts.items()}
+    metrics |= {f"latency_{name}": seconds for name, seconds in report.latency.items()}
+    metrics |= {f"{name}_per_row": amount for name, amount in report.per_row.items()}
+    if report.trials > 1:
+        metrics |= {"pass_at_k": report.pass_at_k.score, "pass_all_k": report.pass_all_k.score}
+    run.metrics(metrics)
+    run.text(ARTIFACT, record(report))
+    run.table("rows.json", report.table())
+    run.figure("rows.png", lambda figure: _draw(figure, report))
+    if not report.complete:
+        run.fail()
+
+
+def _draw(figure: Any, report: Report) -> None:
+    scores, seconds = figure.subplots(1, 2)
+    scores.hist([row.score for row in report.rows], bins=10, range=(0, 1))
+    scores.set(xlabel="score", ylabel="rows")
+    seconds.hist([row.seconds for row in report.rows], bins=20)
+    seconds.set(xlabel="seconds a row")
+    figure.suptitle(report.headline())

@@ -1,0 +1,93 @@
+"""The recorded form of a report, in a file or in an MLflow run."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import dspy
+from pydantic import BaseModel, Field
+
+from kit import tracking
+from kit.errors import KitError
+from kit.evaluation.report import Report
+from kit.evaluation.rows import Row, plain
+from kit.files import parse_versioned, read_versioned
+from kit.models.usage import Usage
+from kit.redaction import redact_value
+
+VERSION = 1
+ARTIFACT = "report.json"
+_COPIED = ("index", "trial", "key", "score", "parts", "feedback", "status", "error", "failed_at", "seconds", "trace_id")
+
+
+class RecordedRow(BaseModel):
+    index: int
+    trial: int
+    key: str
+    score: float = Field(ge=0, le=1)
+    parts: dict[str, float]
+    feedback: str | None
+    status: Literal["ok", "error"]
+    error: str | None
+    failed_at: str | None
+    seconds: float
+    trace_id: str | None
+    inputs: dict[str, Any]
+    labels: dict[str, Any]
+    outputs: dict[str, Any]
+    usage: dict[str, Any]
+    trials: list["RecordedRow"]
+
+    def row(self) -> Row:
+        return Row(
+            **{name: getattr(self, name) for name in _COPIED},
+            example=dspy.Example(self.inputs | self.labels).with_inputs(*self.inputs),
+            prediction=dspy.Prediction(self.outputs) if self.status == "ok" else None,
+            usage=Usage.from_dict(self.usage),
+            trials=[trial.row() for trial in self.trials],
+        )
+
+
+class RecordedReport(BaseModel):
+    planned: int
+    stopped: str | None
+    notes: list[str]
+    run_id: str | None
+    usage: dict[str, Any]
+    rows: list[RecordedRow]
+
+
+def record(report: Report) -> str:
+    """JSON with a row on each line, so that it is built one row at a time and reads well in a diff."""
+    head = {"format": "kit-report", "version": VERSION, "usage": report.usage.to_dict()}
+    head |= {name: getattr(report, name) for name in ("planned", "notes", "run_id")}
+    head["stopped"] = report.stopped and str(report.stopped)
+    rows = ",\n".join(json.dumps(redact_value(plain(_recorded(row))), ensure_ascii=False) for row in report.rows)
+    return f'{json.dumps(redact_value(head))[:-1]}, "rows": [\n{rows}\n]}}\n'
+
+
+def read_report(source: Report | str | Path) -> Report:
+    """A report from a saved file, or from an MLflow run's name, id or the start of its id."""
+    if isinstance(source, Report):
+        return source
+    if not isinstance(source, str | Path):
+        raise KitError(f"Expected a report, a saved report's path or a run's id, not {type(source).__name__}.")
+    if Path(source).is_file() or Path(source).suffix == ".json":
+        recorded = read_versioned(source, RecordedReport, "kit-report", VERSION)
+    else:
+        content = tracking.read_artifact(str(source), ARTIFACT).encode()
+        recorded = parse_versioned(content, f"Run {source}", RecordedReport, "kit-report", VERSION)
+    rows = [row.row() for row in recorded.rows]
+    usage = Usage.from_dict(recorded.usage)
+    stopped = KitError(recorded.stopped) if recorded.stopped else None
+    return Report(rows, recorded.planned, usage, stopped, recorded.notes, recorded.run_id)
+
+
+def _recorded(row: Row) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in _COPIED} | {
+        "inputs": row.example.inputs(),
+        "labels": row.example.labels(),
+        "outputs": row.outputs,
+        "usage": row.usage.to_dict(),
+        "trials": [_recorded(trial) for trial in row.trials],
+    }

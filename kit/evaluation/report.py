@@ -1,0 +1,202 @@
+"""What an evaluation found."""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, quantiles
+from typing import Any
+
+from kit.errors import KitError
+from kit.evaluation import wording
+from kit.evaluation.export import append_rows, write_rows
+from kit.evaluation.rows import Row, plain
+from kit.evaluation.statistics import mean_interval, pass_all_k, pass_at_k
+from kit.files import write_atomically
+from kit.models.usage import Usage
+from kit.redaction import redact_value
+
+UNEXPLAINED = "(no check failed)"
+
+
+@dataclass(repr=False)
+class Report:
+    """`rows` holds the finished rows. One that an outage, a budget or Ctrl-C cut short is left out, not failed."""
+
+    rows: list[Row]
+    planned: int
+    usage: Usage
+    stopped: KitError | None = None
+    notes: list[str] = field(default_factory=list)
+    run_id: str | None = None
+
+    @property
+    def complete(self) -> bool:
+        return len(self.rows) == self.planned
+
+    @property
+    def score(self) -> float | None:
+        """The mean from 0 to 1, or None if no row finished."""
+        return fmean(row.score for row in self.rows) if self.rows else None
+
+    @functools.cached_property
+    def interval(self) -> tuple[float, float]:
+        return mean_interval(row.score for row in self.rows) if self.rows else (0.0, 1.0)
+
+    @property
+    def errors(self) -> int:
+        return self.causes.total()
+
+    @property
+    def causes(self) -> Counter[str]:
+        return Counter(run.cause for run in self._runs() if run.status == "error")
+
+    @property
+    def failed(self) -> list[Row]:
+        return [row for row in self.rows if not all(run.passed for run in row.runs)]
+
+    @property
+    def failed_steps(self) -> Counter[str]:
+        """How many failed rows first went wrong at each step."""
+        return Counter(row.failed_at or UNEXPLAINED for row in self.failed)
+
+    @property
+    def trials(self) -> int:
+        return len(self.rows[0].runs) if self.rows else 1
+
+    @property
+    def pass_at_k(self) -> wording.Estimate:
+        """The share of rows that passed in at least one trial."""
+        return self._over_trials(pass_at_k)
+
+    @property
+    def pass_all_k(self) -> wording.Estimate:
+        """The share of rows that passed in every trial: pass^k."""
+        return self._over_trials(pass_all_k)
+
+    @functools.cached_property
+    def parts(self) -> dict[str, wording.Estimate]:
+        """Each grader's own score, when several scored the run. A crashed row counts as 0 in each."""
+        names = dict.fromkeys(name for row in self.rows for name in row.parts)
+        return {
+            name: _estimate([row.parts.get(name, 0.0) for row in self.rows if name in row.parts or not row.parts])
+            for name in names
+        }
+
+    @property
+    def latency(self) -> dict[str, float]:
+        """Seconds a run, without the metric."""
+        seconds = [run.seconds for run in self._runs()]
+        cuts = quantiles(seconds * 2 if len(seconds) == 1 else seconds, n=20, method="inclusive") if seconds else None
+        return {"p50": cuts[9], "p95": cuts[18]} if cuts else {}
+
+    @property
+    def per_row(self) -> dict[str, float | None]:
+        """What one run costs with nothing cached, without the metric."""
+        runs = list(self._runs())
+        total = sum((run.usage for run in runs), Usage()).total
+        amounts = {name: getattr(total, name) for name in ("calls", "tokens", "dollars")}
+        return {name: amount / len(runs) if runs and amount is not None else None for name, amount in amounts.items()}
+
+    def table(self) -> Iterator[dict[str, Any]]:
+        """One flat, redacted record for each run."""
+        for run in self._runs():
+            total = run.usage.total
+            record = {"row": run.index, "trial": run.trial, "score": run.score}
+            record |= {f"score.{name}": score for name, score in run.parts.items()}
+            record |= {f"example.{name}": value for name, value in run.example.items()}
+            record |= {f"output.{name}": value for name, value in run.outputs.items()}
+            record |= {name: getattr(run, name) for name in ("error", "feedback", "failed_at", "seconds", "trace_id")}
+            yield redact_value(plain(record | {"calls": total.calls, "tokens": total.tokens, "dollars": total.dollars}))
+
+    def export(self, path: str | Path) -> None:
+        """Write the table of runs as CSV or JSONL."""
+        write_rows(path, self.table())
+
+    def export_chats(self, path: str | Path) -> int:
+        """Write each model call of the passing runs as a line of chat JSONL, and return how many."""
+        passing = [run for run in self._runs() if run.passed]
+        if any(run.usage.total.calls and not run.calls for run in passing):
+            raise KitError("This report kept no prompts. Evaluate with `keep_calls=True`; the replies are cached.")
+        chats = ([*c.messages, {"role": "assistant", "content": c.reply}] for run in passing for c in run.calls)
+        lines = dict.fromkeys(json.dumps({"messages": redact_value(plain(chat))}, ensure_ascii=False) for chat in chats)
+        write_atomically(path, "".join(f"{line}\n" for line in lines))
+        return len(lines)
+
+    def append_regressions(self, path: str | Path, rows: Iterable[Row | str] | None = None) -> int:
+        """Add the failed examples, or those of the given rows or trace ids, to a data file. Returns how many were new."""
+        by_trace = {run.trace_id: run for run in self._runs()}
+        chosen = self.failed if rows is None else list(rows)
+        if unknown := [row for row in chosen if isinstance(row, str) and row not in by_trace]:
+            raise KitError(f"This report has no trace {unknown[0]}. Take ids from its rows' `trace_id`.")
+        examples = (by_trace[row].example if isinstance(row, str) else row.example for row in chosen)
+        return append_rows(path, [dict(example.items()) for example in examples])
+
+    def save(self, path: str | Path) -> None:
+        """Record the report as JSON, for `kit.compare` and `assert_no_worse`."""
+        from kit.evaluation.records import record
+
+        write_atomically(path, record(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("score", "interval", "errors", "complete", "planned", "latency", "per_row", "trials")
+        summary = {name: getattr(self, name) for name in (*names, "notes", "run_id")}
+        summary |= {
+            "rows": len(self.rows),
+            "usage": self.usage.to_dict(),
+            "stopped": self.stopped and str(self.stopped),
+        }
+        summary |= {"causes": dict(self.causes), "failed_steps": dict(self.failed_steps)}
+        summary["parts"] = {name: part._asdict() for name, part in self.parts.items()}
+        if self.trials > 1:
+            summary |= {"pass_at_k": self.pass_at_k._asdict(), "pass_all_k": self.pass_all_k._asdict()}
+        return summary
+
+    def __str__(self) -> str:
+        return wording.columns([*self._score_lines(), *self._failure_lines(), *self._cost_lines()])
+
+    __repr__ = __str__
+
+    def headline(self) -> str:
+        rows = f"{len(self.rows)} rows" if self.complete else f"{len(self.rows)} of {self.planned} rows, INCOMPLETE"
+        return (
+            f"unknown, on {rows}" if self.score is None else f"{wording.Estimate(self.score, self.interval)} on {rows}"
+        )
+
+    def _score_lines(self) -> Iterator[tuple[str, Any]]:
+        yield "score", self.headline()
+        yield from ((f"  {name}", part) for name, part in self.parts.items())
+        if self.trials > 1:
+            yield from ((f"pass@{self.trials}", self.pass_at_k), (f"pass^{self.trials}", self.pass_all_k))
+
+    def _failure_lines(self) -> Iterator[tuple[str, Any]]:
+        if self.stopped and not self.complete:
+            yield "stopped", self.stopped
+        if self.errors:
+            yield "errors", f"{self.errors}, counted as failures"
+            yield from (("", f"{count} x {cause}") for cause, count in self.causes.most_common(5))
+        if set(self.failed_steps) - {UNEXPLAINED}:
+            yield "failed at", ", ".join(f"{step} {count}" for step, count in self.failed_steps.most_common())
+        yield from (("note", note) for note in self.notes)
+
+    def _cost_lines(self) -> Iterator[tuple[str, Any]]:
+        yield "usage", self.usage
+        for breakdown in (self.usage.by_model, self.usage.by_node):
+            yield from ((f"  {name or 'outside nodes'}", usage) for name, usage in sorted(breakdown.items()))
+        if self.latency:
+            yield "latency", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in self.latency.items())
+        if self.run_id:
+            yield "run", self.run_id
+
+    def _runs(self) -> Iterator[Row]:
+        return (run for row in self.rows for run in row.runs)
+
+    def _over_trials(self, chance: Callable[[int, int, int], float]) -> wording.Estimate:
+        k = self.trials
+        return _estimate([chance(sum(run.passed for run in row.runs), k, k) for row in self.rows])
+
+
+def _estimate(scores: list[float]) -> wording.Estimate:
+    return wording.Estimate(fmean(scores), mean_interval(scores))

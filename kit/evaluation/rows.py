@@ -1,0 +1,77 @@
+"""The result of one row."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import dspy
+from pydantic_core import to_jsonable_python
+
+from kit.evaluation.metric import PASS_MARK
+from kit.models.usage import Call, Usage
+
+
+@dataclass(slots=True)
+class Row:
+    """A run and its score. With several trials, the score is their mean and the rest is that of the worst."""
+
+    index: int
+    example: dspy.Example
+    trial: int = 0
+    prediction: dspy.Prediction | None = None
+    score: float = 0.0
+    parts: dict[str, float] = field(default_factory=dict)
+    feedback: str | None = None
+    status: Literal["ok", "error"] = "ok"
+    error: str | None = None
+    failed_at: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0.0
+    trace_id: str | None = None
+    trace: Sequence[tuple[str, dict[str, Any], dict[str, Any]]] = ()
+    calls: Sequence[Call] = ()
+    trials: Sequence["Row"] = ()
+    key: str = ""
+
+    def __post_init__(self) -> None:
+        self.key = self.key or digest(dict(self.example.items()))
+
+    @property
+    def passed(self) -> bool:
+        return self.score >= PASS_MARK
+
+    @property
+    def runs(self) -> Sequence["Row"]:
+        return self.trials or (self,)
+
+    @property
+    def cause(self) -> str:
+        """The error's first line, by which errors are counted."""
+        return (self.error or "").partition("\n")[0][:160]
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """The final state without the inputs that it repeats."""
+        inputs = self.example.inputs()
+        fields = self.prediction.items() if self.prediction is not None else ()
+        return {name: value for name, value in fields if name not in inputs or plain(value) != plain(inputs[name])}
+
+
+def plain(value: Any) -> Any:
+    """A JSON form of any value."""
+    return to_jsonable_python(
+        value,
+        bytes_mode="base64",
+        inf_nan_mode="strings",
+        fallback=lambda other: dict(other.items()) if isinstance(other, dspy.Example) else str(other),
+    )
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def data_hash(examples: Iterable[dspy.Example]) -> str:
+    return digest([digest(dict(example.items())) for example in examples])
