@@ -1,0 +1,129 @@
+"""What a compile found."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from kit.bridge.program import GraphProgram
+from kit.bridge.saved import SavedPredictor
+from kit.evaluation import wording
+from kit.evaluation.comparison import Comparison
+from kit.evaluation.report import Report
+from kit.models.usage import Usage
+from kit.optimize.estimate import CostEstimate
+
+
+@dataclass
+class PredictorLine:
+    name: str
+    rows: int
+    demos: int
+    changed: bool
+    new_instructions: bool = False
+    remark: str = ""
+    diff: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        change = "new instructions" if self.new_instructions else "changed" if self.changed else "unchanged"
+        return f"{self.name}: {self.rows} rows, {self.demos} demos, {change}{self.remark and f' ({self.remark})'}"
+
+
+@dataclass(repr=False)
+class CompileResult:
+    """`before`, `after` and `comparison` are on the test split, and None without one."""
+
+    program: GraphProgram
+    predictors: list[PredictorLine]
+    before: Report | None
+    after: Report | None
+    comparison: Comparison | None
+    selection_score: float | None
+    usage: Usage
+    estimate: CostEstimate
+    stopped: str | None
+    notes: list[str]
+    run_id: str | None
+
+    @property
+    def changed(self) -> bool:
+        return any(line.changed for line in self.predictors)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the test finished. A search that a budget cut short says so in `stopped`."""
+        return all(report.complete for report in (self.before, self.after) if report)
+
+    def to_dict(self) -> dict[str, Any]:
+        parts = {name: getattr(self, name) for name in ("before", "after", "comparison", "usage", "estimate")}
+        plain = ("changed", "complete", "selection_score", "stopped", "notes", "run_id")
+        return (
+            {name: part and part.to_dict() for name, part in parts.items()}
+            | {name: getattr(self, name) for name in plain}
+            | {"predictors": [{k: v for k, v in asdict(line).items() if k != "diff"} for line in self.predictors]}
+        )
+
+    def __str__(self) -> str:
+        return wording.columns([*self._scores(), *self._details()])
+
+    __repr__ = __str__
+
+    def _scores(self) -> Iterator[tuple[str, Any]]:
+        for label, report in (("before", self.before), ("after", self.after)):
+            if report:
+                crashes = f"; {report.errors} crashed: {report.causes.most_common(1)[0][0]}" if report.errors else ""
+                yield label, report.headline() + crashes
+        if not self.changed:
+            yield "verdict", "unchanged: the program sends the same prompts as before"
+        elif self.comparison:
+            yield "verdict", self.comparison
+        else:
+            yield (
+                "verdict",
+                "none: the test did not run" if self.before else "none: give a test split to measure the gain",
+            )
+        if self.selection_score is not None:
+            yield (
+                "selection",
+                f"{self.selection_score:.1%} on validation rows (optimistic: the winner was picked on them)",
+            )
+        if self.before and self.after and self.after.rows:
+            yield (
+                "cost a row",
+                f"before: {wording.cost(self.before.per_row)}\nafter:  {wording.cost(self.after.per_row)}",
+            )
+
+    def _details(self) -> Iterator[tuple[str, Any]]:
+        yield "spent", self.usage
+        yield "predictors", "\n".join(map(str, self.predictors))
+        if self.stopped:
+            yield "stopped", self.stopped
+        yield from (("note", note) for note in self.notes)
+        if self.run_id:
+            yield "run", self.run_id
+
+
+def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[PredictorLine]:
+    lines = []
+    for (slot, was), (_, now) in zip(student.slots, tuned.slots, strict=True):
+        old, new = SavedPredictor.of(slot, was), SavedPredictor.of(slot, now)
+        diff = "\n".join(difflib.unified_diff(_readable(old), _readable(new), "before", "after", n=10**6, lineterm=""))
+        remark = "keeps its instructions, which vary by row" if slot.instructions is None else ""
+        reworded = old.instructions != new.instructions
+        lines.append(PredictorLine(slot.name, len(slot.rows), len(new.demos), old != new, reworded, remark, diff))
+    late = "appeared after discovery, so it was not tuned"
+    return lines + [
+        PredictorLine(s.name, len(s.rows), len(s.own_demos), False, remark=late) for s in tuned.binding.catalog.late
+    ]
+
+
+def _readable(predictor: SavedPredictor) -> list[str]:
+    lines = (predictor.instructions or predictor.source_instructions or "(instructions vary by row)").splitlines()
+    for demo in predictor.demos:
+        lines.append("")
+        for name, value in demo.items():
+            lines += (
+                f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}".splitlines()
+            )
+    return lines
