@@ -1,0 +1,79 @@
+"""`kit compile`"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from kit.cli import options, output
+
+OPTIMIZERS = ("race", "labeled", "bootstrap", "random-search", "mipro", "gepa", "simba")
+
+
+class _Estimated(Exception):
+    """Ends a compile once its estimate is known."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_task(parser)
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, help="default: the task's, or race")
+    parser.add_argument("--out", metavar="FILE.json", help="where to save the program (default: tuned/NAME.json)")
+    parser.add_argument("--teacher-lm", metavar="MODEL", help="a stronger model, to bootstrap demos")
+    parser.add_argument("--reflection-lm", metavar="MODEL", help="a model to write instructions")
+    parser.add_argument("--threshold", type=options.amount, help="the least score of a run that becomes a demo")
+    parser.add_argument("--limit", type=options.count, metavar="N", help="use at most N rows of each split")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--estimate", action="store_true", help="run a few rows, print the estimate and stop")
+    parser.add_argument("--log-model", action="store_true", help="also log the tuned graph as an MLflow model")
+    options.add_data(parser)
+    options.add_budget(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    import kit
+    from kit.files import check_writable
+
+    task, name = options.task(args), options.task_name(args)
+    program, metric = options.program(args, task), options.required(task, "metric")
+    options.required(task, "train")
+    splits = {split: options.limited(rows, args.limit) for split in options.SPLITS if (rows := task.split(split))}
+    out = Path(args.out or f"tuned/{name}.json")
+    check_writable(out)
+    chosen: dict[str, Any] = {
+        key: kit.lm(model) for key in ("teacher_lm", "reflection_lm") if (model := vars(args)[key])
+    }
+    if args.threshold is not None:
+        chosen["threshold"] = args.threshold
+    if args.estimate:
+        chosen["on_estimate"] = _stop_at
+    else:
+        kit.track()
+    try:
+        result = kit.compile(
+            program,
+            metric,
+            **splits,
+            optimizer=args.optimizer or task.optimizer,
+            workers=args.workers,
+            budget=options.budget(args),
+            checks=task.checks,
+            seed=args.seed,
+            name=f"compile {name}",
+            **chosen,
+        )
+    except _Estimated:
+        return 0
+    result.program.save(out)
+    extras = {"program": str(out)}
+    if args.log_model:
+        from kit.tracking import log_model
+
+        extras["model"] = log_model(args.task, out, run_id=result.run_id)
+    output.show(
+        f"{result}\n\nSaved {' and '.join(extras.values())}. See the run with: kit ui", result.to_dict() | extras
+    )
+    return 0 if result.complete else 1
+
+
+def _stop_at(estimate: Any) -> None:
+    output.show(estimate, {"estimate": estimate.to_dict()})
+    raise _Estimated

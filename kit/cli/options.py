@@ -1,0 +1,152 @@
+"""The options that mean the same in every command."""
+
+import argparse
+import json
+import random
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kit.errors import KitError
+
+if TYPE_CHECKING:
+    from kit.bridge.program import GraphProgram
+    from kit.evaluation.task import Task
+    from kit.models.budget import Budget
+
+SPLITS = ("train", "val", "test")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)
+
+
+def value(text: str) -> Any:
+    """JSON if it is, else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and progress on standard error")
+
+
+def add_task(parser: argparse.ArgumentParser) -> None:
+    """TASK, the model, `--program` and `--json`."""
+    parser.add_argument("task", metavar="TASK", help="an eval script that defines `task`, or FILE.py:graph")
+    parser.add_argument("--program", metavar="FILE", help="a saved program whose prompts to use")
+    add_model(parser)
+    add_json(parser)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--lm", metavar="MODEL", help="local, local:HUB_ID, local:FILE.gguf or PROVIDER/NAME")
+    group.add_argument("--base-url", metavar="URL", help="the address of an OpenAI-compatible server")
+    group.add_argument("--temperature", type=amount, metavar="T")
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("data and metric (these replace an eval script's own)")
+    for split in SPLITS:
+        group.add_argument(f"--{split}", metavar="FILE", help=f"the {split} rows")
+    group.add_argument("--inputs", metavar="COLUMN,...", help="the columns that the graph receives")
+    group.add_argument(
+        "--metric", help="exact:FIELD, f1:FIELD, numeric:FIELD (each may end in =COLUMN) or FILE.py:NAME"
+    )
+    group.add_argument(
+        "--on-interrupt", type=value, metavar="ANSWER", help="the answer to every pause, as JSON or text"
+    )
+    group.add_argument("--allow-effects", action="store_true", help="really run tools that have no stand-in")
+
+
+def add_budget(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("limits")
+    group.add_argument("--workers", type=count, metavar="N", help="rows to run at once")
+    for name, kind in (("calls", count), ("tokens", count), ("dollars", amount), ("seconds", amount)):
+        group.add_argument(f"--max-{name}", type=kind, metavar="N", help=f"stop at this many {name}")
+
+
+def budget(args: argparse.Namespace) -> "Budget | None":
+    from kit.models.budget import Budget
+
+    caps = {name: getattr(args, f"max_{name}", None) for name in ("calls", "tokens", "dollars", "seconds")}
+    return Budget(**caps) if any(cap is not None for cap in caps.values()) else None
+
+
+def task(args: argparse.Namespace) -> "Task":
+    """The task with the command's options applied. Its model becomes DSPy's default."""
+    from kit.evaluation.scripts import load_task
+
+    loaded = load_task(args.task)
+    _configure_model(args, loaded)
+    if hasattr(args, "inputs"):
+        _apply_data(args, loaded)
+    return loaded
+
+
+def task_name(args: argparse.Namespace) -> str:
+    from kit.evaluation.scripts import split_target
+
+    return Path(split_target(args.task)[0]).stem
+
+
+def program(args: argparse.Namespace, loaded: "Task") -> "GraphProgram":
+    """The task's graph as a program, with the prompts of `--program` if given."""
+    from kit.bridge.program import as_program
+
+    untuned = as_program(loaded.graph, **loaded.options, allow_effects=getattr(args, "allow_effects", None) or None)
+    return untuned.load(args.program) if args.program else untuned
+
+
+def required(loaded: "Task", name: str) -> Any:
+    """The task's metric or one of its splits."""
+    found = loaded.metric if name == "metric" else loaded.split(name)
+    if found is None:
+        raise KitError(f"The task has no {name}. Give --{name}, or set `{name}` in the script's kit.Task.")
+    return found
+
+
+def limited(rows: list[Any], limit: int | None) -> list[Any]:
+    """A fixed sample in the file's order. The first rows would not do: many files are sorted by label."""
+    order = random.Random(0).sample(range(len(rows)), len(rows))
+    return [rows[index] for index in sorted(order[:limit])]
+
+
+def _configure_model(args: argparse.Namespace, loaded: "Task") -> None:
+    import dspy
+
+    from kit.models.factory import lm
+
+    # A script that configures DSPy itself has chosen its model.
+    model = args.lm or loaded.lm or dspy.settings.lm or "local"
+    settings = {name: given for name in ("base_url", "temperature") if (given := getattr(args, name)) is not None}
+    dspy.configure(lm=lm(model, **settings))
+
+
+def _apply_data(args: argparse.Namespace, loaded: "Task") -> None:
+    from kit.evaluation.data import examples
+    from kit.evaluation.scripts import load_metric
+
+    if args.metric:
+        loaded.metric = load_metric(args.metric)
+    if args.on_interrupt is not None:
+        loaded.on_interrupt = lambda request: args.on_interrupt
+    files = {split: path for split in SPLITS if (path := getattr(args, split))}
+    inputs = [name.strip() for name in args.inputs.split(",")] if args.inputs else None
+    if files and inputs is None:
+        own = next(filter(None, map(loaded.split, SPLITS)), None)
+        if own is None:
+            raise KitError("Say which columns the graph receives, such as --inputs question.")
+        inputs = list(own[0].inputs().keys())
+    for split, path in files.items():
+        setattr(loaded, split, examples(path, inputs=inputs or ()))

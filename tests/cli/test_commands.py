@@ -1,0 +1,135 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import mlflow
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_compile_eval_and_compare_leave_their_record(command, script):
+    code, result, err = command(f"compile {script} --json")
+    assert (code, result["comparison"]["verdict"], result["after"]["rows"]) == (0, "better", 15)
+    assert "Estimate: about" in err
+    run = mlflow.get_run(result["run_id"])
+    assert run.data.metrics["score"] == 1 and run.data.metrics["calls"] == result["usage"]["calls"]
+    assert {"model", "program_hash", "test_hash"} <= run.data.params.keys()
+    artifacts = {file.path for file in mlflow.artifacts.list_artifacts(run_id=result["run_id"])}
+    assert {"program.json", "predictors.diff", "candidates.json", "race.png", "score_against_cost.png"} <= artifacts
+    assert len(mlflow.genai.search_prompts()) == 2
+
+    _, plain, _ = command(f"eval {script} --json --save plain.json")
+    _, tuned, _ = command(f"eval {script} --json --program tuned/shout.json")
+    assert (tuned["score"], tuned["usage"]["calls"], tuned["complete"]) == (1, 0, True)
+    traces = mlflow.search_traces(run_id=plain["run_id"], return_type="list")
+    assert sorted(trace.info.assessments[0].value for trace in traces) == [0] * 10 + [1] * 5
+    code, text, _ = command(f"compare plain.json {tuned['run_id'][:8]}")
+    assert code == 0 and text.startswith("better: +66.7 points") and "answer='WORD200'" in text
+
+
+def test_a_graph_needs_no_script(command, script):
+    for name, start in (("train", 0), ("test", 50)):
+        Path(f"{name}.csv").write_text(
+            "Question;Label\n" + "".join(f"word{n};WORD{n}\n" for n in range(start, start + 9))
+        )
+    Path("app.py").write_text("import dspy\nfrom shout import graph, task\ndspy.configure(lm=task.lm)\n")
+    Path("grading.py").write_text("def same(example, prediction):\n    return example.label == prediction.answer\n")
+    data = "--train train.csv --test test.csv --inputs question"
+    code, result, _ = command(f"compile app.py:graph {data} --metric grading.py:same --optimizer bootstrap --json")
+    assert (code, result["after"]["score"]) == (0, 1)
+    assert command(f"eval app.py:graph {data} --metric exact:answer=label --limit 4 --json")[1]["rows"] == 4
+
+
+def test_a_budget_makes_eval_fail_with_a_partial_report(command, script):
+    code, report, _ = command(f"eval {script} --max-calls 6 --workers 1 --json")
+    assert (code, report["complete"], report["rows"], report["usage"]["calls"]) == (1, False, 3, 6)
+
+
+def test_show_prints_the_graph_and_the_exact_prompts(command, script):
+    code, text, _ = command(f"show {script}")
+    assert code == 0 and "first -> second" in text and "Predictor second:topic->answer" in text
+    prompt = sys.modules["shout"].task.lm.prompts[0]
+    assert prompt.messages[0]["content"].splitlines()[0] in text
+
+
+def test_init_overwrites_nothing(command):
+    Path("new/evals").mkdir(parents=True)
+    Path("new/evals/multihop.py").write_text("mine")
+    _, result, _ = command("init new --json")
+    assert result["kept"] == ["evals/multihop.py"] and "graphs/multihop.py" in result["created"]
+    assert Path("new/evals/multihop.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("eval missing.py", "no Python file missing.py"),
+        ("eval empty.py", "defines no task"),
+        ("eval broken.py", "broken.py, line 2, failed on import: ModuleNotFoundError"),
+        ("eval shout.py:grph", "nothing named 'grph'"),
+        ("eval shout.py:graph --inputs question", "no metric"),
+        ("eval shout.py --test empty.py/none.csv", "none.csv"),
+        ("eval shout.py --test rows.csv", "question"),
+        ("eval shout.py --metric exakt", "is no metric"),
+        ("eval shout.py --program rows.csv", "not JSON"),
+        ("eval shout.py --lm nobody", "nobody"),
+        ("compile shout.py --out rows.csv/p.json", "Cannot write rows.csv/p.json"),
+        ("compile shout.py --optimizer labeled --teacher-lm local", "no use for a teacher"),
+        ("compare a.json b.json", "Cannot read a.json"),
+    ],
+)
+def test_bad_input_gets_one_message(line, message, command, script):
+    Path("empty.py").touch()
+    Path("broken.py").write_text("\nimport not_installed\n")
+    Path("rows.csv").write_text("text,answer\na,b\n")
+    code, out, err = command(line)
+    assert (code, out) == (1, "") and message in err and "Traceback" not in err
+
+
+def test_help_imports_no_heavy_library():
+    code = "import sys, kit.cli.main as m; m.parser(); print({'dspy', 'langgraph', 'mlflow', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+LOGGED = """
+import kit
+from kit.testing import scripted_lm
+from tests.shapes import exact, learner, rows, two_steps
+
+def logged(prompt):
+    with open("calls.log", "a") as log:
+        log.write(".")
+    return learner(prompt)
+
+lm = scripted_lm(logged, name="logged", cache=True, delay=0.02)
+task = kit.Task(graph=two_steps(), metric=exact, train=rows(8), val=rows(9, 100), test=rows(6, 200), lm=lm)
+"""
+
+
+def test_a_killed_compile_carries_on_to_the_same_program():
+    def start(folder):
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "job.py").write_text(LOGGED)
+        Path(folder, "calls.log").touch()
+        env = os.environ | {"DSPY_CACHEDIR": "cache", "PYTHONPATH": str(ROOT)}
+        return subprocess.Popen(
+            [sys.executable, "-m", "kit", "compile", "job.py", "--workers", "2"], cwd=folder, env=env
+        )
+
+    def calls(folder):
+        return Path(folder, "calls.log").stat().st_size
+
+    assert start("whole").wait() == 0
+    for ending, share, code in ((signal.SIGINT, 0.4, 130), (signal.SIGKILL, 0.7, -9)):
+        process = start("cut")
+        while calls("cut") < share * calls("whole") and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(ending)
+        assert process.wait() == code
+    assert start("cut").wait() == 0
+    assert Path("cut/tuned/job.json").read_text() == Path("whole/tuned/job.json").read_text()
+    assert calls("whole") <= calls("cut") <= calls("whole") + 4
