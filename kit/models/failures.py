@@ -11,8 +11,8 @@ from kit.errors import Halt, KitError
 Kind = Literal["outage", "fatal", "row"]
 
 
-class ModelSetupError(KitError):
-    """A model cannot be used as it was named or set up."""
+class ModelSetupError(KitError, dspy_errors.LMConfigurationError):
+    """A model cannot be used as it was named or set up. DSPy passes it on unwrapped, as one of its own."""
 
 
 _ROW = (dspy_errors.ContextWindowExceededError, dspy_errors.AdapterParseError, langchain_errors.ContextOverflowError)
@@ -31,7 +31,6 @@ _OUTAGE = (
 )
 _FATAL = (
     Halt,
-    ModelSetupError,
     dspy_errors.LMAuthError,
     dspy_errors.LMBillingError,
     dspy_errors.LMConfigurationError,

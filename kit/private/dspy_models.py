@@ -1,13 +1,15 @@
-"""Routes DSPy's model calls through the gateway, and lets a model bring its own prompt format."""
+"""Routes DSPy's model calls through the gateway."""
 
-import importlib
 import json
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import dspy
 from dspy import lm15
+from dspy._vendor.lm15.registry import lookup
 from dspy.clients import base_lm, execution
 from dspy.clients.backend_selection import resolve, select_backend
 from dspy.clients.call_result import CACHE_FORMAT, CallResult, response_text
@@ -20,9 +22,16 @@ from kit.models import gateway, scope
 from kit.models.identity import digest, identity
 from kit.models.prices import Price, cost, stated_price
 from kit.models.usage import Call
+from kit.private.dspy_adapter_models import adapter_for as adapter_for
+from kit.private.dspy_adapter_models import choose_adapter_by_model
 
 # DSPy keeps 10,000 whole prompts on every model and module. Under a meter, memory should not grow with the rows.
 METERED_HISTORY = 1000
+_DEFAULT_URLS = {
+    "openai": "https://api.openai.com",
+    "anthropic": "https://api.anthropic.com",
+    "gemini": "https://generativelanguage.googleapis.com",
+}
 
 
 def chat_messages(request: lm15.Request) -> list[dict[str, Any]]:
@@ -34,9 +43,11 @@ def chat_messages(request: lm15.Request) -> list[dict[str, Any]]:
     return messages
 
 
-def chat_body(request: lm15.Request) -> dict[str, Any]:
-    """A request as the body of a chat completion, without the model's name."""
-    return request_kwargs(request, "chat")
+def provider_host(provider: str) -> str | None:
+    """Where a provider's own API is."""
+    definition = lookup(provider)
+    url = (definition and definition.access.base_url) or _DEFAULT_URLS.get(provider)
+    return urlsplit(url).hostname if url else None
 
 
 def listed_price(provider: str, model: str) -> Price | None:
@@ -163,7 +174,8 @@ def install() -> None:
     _route_calls()
     _admit_attempts()
     _bound_history()
-    _choose_adapter_by_model()
+    _warn_of_truncation_once()
+    choose_adapter_by_model()
 
 
 def _route_calls() -> None:
@@ -234,32 +246,15 @@ def _bound_history() -> None:
     base_lm.record_history = record_recent_history
 
 
-def adapter_for(lm: dspy.BaseLM | None) -> dspy.Adapter:
-    """The adapter that formats this model's prompts: the one the user set, else the model's own, else DSPy's."""
-    return dspy.settings.adapter or getattr(lm, "adapter", None) or dspy.XMLAdapter(use_native_function_calling=True)
+def _warn_of_truncation_once() -> None:
+    warned: set[str] = set()
 
+    def is_news(record: logging.LogRecord) -> bool:
+        exchange = gateway.being_sent()
+        if not exchange or not str(record.msg).startswith("LM response was truncated"):
+            return True
+        first = exchange.model not in warned
+        warned.add(exchange.model)
+        return first
 
-class _AdapterOfTheModel(dspy.XMLAdapter):
-    """Stands for the default adapter where DSPy picks it before it knows the model."""
-
-    def __call__(self, lm: dspy.BaseLM, *args: Any, **kwargs: Any) -> Any:
-        with dspy.context(adapter=None):
-            return adapter_for(lm)(lm, *args, **kwargs)
-
-
-def _choose_adapter_by_model() -> None:
-    predict: Any = importlib.import_module("dspy.predict.predict")
-    refine: Any = importlib.import_module("dspy.predict.refine")
-    listener: Any = importlib.import_module("dspy.streaming.streaming_listener")
-    resolve_adapter, get_adapter = predict.resolve_adapter, listener._get_adapter
-
-    def resolve_by_model(lm: dspy.BaseLM, adapter: dspy.Adapter, *args: Any) -> dspy.Adapter:
-        return resolve_adapter(lm, dspy.settings.adapter or getattr(lm, "adapter", None) or adapter, *args)
-
-    def adapter_of_stream() -> dspy.Adapter:
-        adapter = get_adapter()
-        return dspy.XMLAdapter() if getattr(adapter, "streams_as_xml", False) else adapter
-
-    predict.resolve_adapter = resolve_by_model
-    refine._get_adapter = lambda: dspy.settings.adapter or _AdapterOfTheModel()
-    listener._get_adapter = adapter_of_stream
+    logging.getLogger("dspy.clients.lm").addFilter(is_news)

@@ -1,0 +1,65 @@
+"""`kit.lm`: a DSPy model from whatever names one."""
+
+import re
+from typing import Any
+
+import dspy
+from langchain_core.runnables import Runnable
+
+from kit.models.failures import ModelSetupError
+from kit.models.hooks import install
+from kit.models.prices import Price, checked_price
+from kit.redaction import redact_value
+
+_HOSTED_WORKERS = 8
+_PRIVATE_SETTING = re.compile(r"key|secret|password|header|query|token(?!s)", re.IGNORECASE)
+
+
+def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None, **settings: Any) -> dspy.LM:
+    """A model from "local", "local:HUB_ID or FILE.gguf", a DSPy model name or a LangChain chat model.
+
+    `price` is dollars per million input and output tokens. `adapter` formats this model's prompts, unless one is set
+    in DSPy's settings. Other settings go to `dspy.LM`.
+    """
+    install()
+    made = _make(model, settings)
+    if price is not None:
+        made.price = checked_price(price)
+    if adapter is not None:
+        made.kit_adapter = adapter
+    return made
+
+
+def _make(model: Any, settings: dict[str, Any]) -> dspy.LM:
+    if isinstance(model, dspy.BaseLM):
+        return model.copy(**settings)
+    if isinstance(model, Runnable):
+        from kit.models.langchain import langchain_lm
+
+        return langchain_lm(model, **settings)
+    if not isinstance(model, str) or not model.strip():
+        raise ModelSetupError(
+            f'{model!r} is not a model. Give "local", a name like "openai/gpt-4o-mini" or a chat model.'
+        )
+    name = model.strip()
+    kind, _, source = name.partition(":")
+    if kind.lower() == "local":
+        from kit.models.local.engine import local_lm
+
+        return local_lm(source.strip(), **settings)
+    from kit.models.hosted import hosted_lm
+
+    return hosted_lm(name, **settings)
+
+
+def describe(lm: dspy.BaseLM | None) -> dict[str, Any]:
+    """A model's name and settings, without credentials."""
+    if lm is None:
+        return {}
+    settings = {name: v for name, v in lm.kwargs.items() if v is not None and not _PRIVATE_SETTING.search(name)}
+    plain = {name: v if isinstance(v, str | int | float | list | dict) else str(v) for name, v in settings.items()}
+    return redact_value({"model": lm.model, **plain, "cache": lm.cache})
+
+
+def suggested_workers(lm: dspy.BaseLM | None) -> int:
+    return getattr(getattr(lm, "engine", None), "suggested_workers", _HOSTED_WORKERS)

@@ -1,0 +1,114 @@
+"""Writing one reply.
+
+An object is written field by field. Its keys are then read rather than generated, which is faster, and a field that
+runs on can be ended without losing the fields after it.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from dspy import lm15
+from pydantic_core import from_json
+
+from kit.models.local import grammar
+from kit.models.local.grammar import Schema
+from kit.models.local.server import Server
+
+_LEAST_FIELD_TOKENS = 16
+_MOST_BOUNDED_TOKENS = 1024
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\.)*')
+
+
+class Reply:
+    """Its methods yield the text as it comes, and empty strings while there is only progress to report."""
+
+    def __init__(self, server: Server, prompt: str, sampling: dict[str, Any], max_tokens: int) -> None:
+        self._server, self._prompt, self._sampling, self._max_tokens = server, prompt, sampling, max_tokens
+        self.text = ""
+        self.cut_short = False
+        self._first: dict[str, Any] = {}
+        self._generated = 0
+
+    @property
+    def usage(self) -> lm15.Usage:
+        inputs = self._first["tokens_evaluated"]
+        reused = inputs - self._first["timings"]["prompt_n"]
+        return lm15.Usage(input_tokens=inputs, output_tokens=self._generated, cache_read_tokens=reused)
+
+    def write_text(self, stop: list[str]) -> Iterator[str]:
+        for piece in self._generate(self._max_tokens, stop=stop):
+            yield self._add(piece)
+
+    def write_json(self, schema: Schema) -> Iterator[str]:
+        definitions, fields = schema.get("$defs", {}), list(schema.get("properties", {}).items())
+        if not fields:
+            yield from self._write_value(schema, definitions, "", self._max_tokens)
+        for index, (name, field) in enumerate(fields):
+            later = len(fields) - index - 1
+            closer = "," if later else "}"
+            limit = max(_LEAST_FIELD_TOKENS, self._max_tokens - self._generated - 2 * _LEAST_FIELD_TOKENS * later)
+            yield self._add((" " if index else "{") + json.dumps(name, ensure_ascii=False) + ":")
+            if grammar.is_free_text(field):
+                yield self._add(' "')
+                yield from self._write_string(closer, limit)
+            elif labels := grammar.labels_of(field):
+                yield self._add(' "')
+                yield from map(self._add, self._generate(-1, grammar=grammar.label_grammar(labels, closer)))
+            else:
+                yield from self._write_value(field, definitions, closer, limit)
+
+    def _write_string(self, closer: str, limit: int) -> Iterator[str]:
+        pending = ""
+        for piece in self._generate(limit, grammar=grammar.text_grammar(closer)):
+            pending += piece
+            whole = _WHOLE_CHARACTERS.match(pending)
+            assert whole
+            pending = pending[whole.end() :]  # the closing quote, or half an escape
+            yield self._add(whole[0])
+        yield self._add('"' + closer)
+
+    def _write_value(self, schema: Schema, definitions: Schema, closer: str, limit: int) -> Iterator[str]:
+        for short, tokens in [(False, limit), (True, max(limit, _MOST_BOUNDED_TOKENS))]:
+            text = ""
+            for piece in self._generate(
+                tokens, grammar=grammar.value_grammar(schema, definitions, closer, short=short)
+            ):
+                text += piece
+                yield ""
+            with suppress(ValueError):
+                value = _finished(text, closer, schema)
+                break
+        else:
+            value = from_json(text, allow_partial="trailing-strings")  # an open mapping that never ends
+        yield self._add(" " + json.dumps(value, ensure_ascii=False) + closer)
+
+    def _add(self, piece: str) -> str:
+        self.text += piece
+        return piece
+
+    def _generate(self, limit: int, **constraints: Any) -> Iterator[str]:
+        body = {"prompt": self._prompt + self.text, "n_predict": limit, "return_progress": True}
+        with closing(self._server.stream("/completion", body | self._sampling | constraints)) as events:
+            for event in events:
+                yield event["content"]
+                if event["stop"]:
+                    self._first = self._first or event
+                    self._generated += event["tokens_predicted"]
+                    self.cut_short |= event["stop_type"] == "limit"
+                    return
+        raise lm15.TransportError("llama.cpp stopped before the reply was finished.")
+
+
+def _finished(text: str, closer: str, schema: Schema) -> Any:
+    """The value if it is whole, or the whole items of a list that ran on. Otherwise a ValueError."""
+    for whole in (text.removesuffix(closer), text):
+        with suppress(ValueError):
+            return from_json(whole)
+    if schema.get("type") == "array" and "prefixItems" not in schema:
+        items = from_json(text, allow_partial="trailing-strings")[:-1]
+        if len(items) >= max(1, schema.get("minItems", 0)):
+            return items
+    raise ValueError("The value ran on.")

@@ -1,0 +1,113 @@
+"""The local model as a DSPy model. Nothing is downloaded or loaded until a call misses the cache."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import dspy
+from dspy import lm15
+
+from kit.models.failures import ModelSetupError
+from kit.models.local import weights
+from kit.models.local.runtime import DEFAULT_MAX_TOKENS, runtime_for
+from kit.models.prices import FREE
+from kit.models.short import ShortAdapter
+
+# Part of the cache key. Raise it when the same request would get another reply.
+_DECODING_VERSION = 1
+
+
+def local_lm(name: str = "", *, context: int = 8192, **settings: Any) -> dspy.LM:
+    if not isinstance(context, int) or context < 256:
+        raise ModelSetupError(f"context={context!r} needs a number of tokens, 256 or more.")
+    engine = LocalEngine(weights.checked_source(name or weights.DEFAULT_MODEL), context)
+    model = "local/" + Path(engine.source).name.removesuffix(".gguf")
+    settings = {"max_tokens": DEFAULT_MAX_TOKENS, "num_retries": 0, **settings}
+    return dspy.LM(model, engine=engine, async_engine=AsyncLocalEngine(engine.source, context), **settings)
+
+
+class _Local:
+    supports_response_schema = True
+    supported_params = frozenset({"response_format", "temperature", "max_tokens", "top_p", "top_k", "seed", "stop"})
+    price = FREE
+    wants_seed = True
+    # Requests are answered in turn. A second worker keeps the model busy while the first runs the rest of its row.
+    suggested_workers = 2
+
+    def __init__(self, source: str, context: int) -> None:
+        self.source, self.context = source, context
+        self.kit_adapter = ShortAdapter()
+        self.cache_identity = f"llama.cpp-{_DECODING_VERSION}-{context}-{weights.version_of(source)}"
+
+    def dump_state(self) -> dict[str, Any]:
+        return {"source": self.source, "context": self.context}
+
+    @classmethod
+    def load_state(cls, state: dict[str, Any]) -> "_Local":
+        return cls(**state)
+
+    def _start(self, request: lm15.Request, deliver: Callable[[Any], object]) -> threading.Event:
+        """Answer on a thread, so that a slow reader never holds the model. Set the event to abandon the reply."""
+        abandoned = threading.Event()
+
+        def answer() -> None:
+            try:
+                for event in runtime_for(self.source, self.context).answer(request, abandoned):
+                    deliver(event)
+            except Exception as error:
+                deliver(error)
+
+        threading.Thread(target=answer, name="kit-local-model", daemon=True).start()
+        return abandoned
+
+
+class LocalEngine(_Local):
+    def complete(self, request: lm15.Request) -> lm15.Response:
+        return _response(request, list(self.stream(request)))
+
+    def stream(self, request: lm15.Request) -> Iterator[Any]:
+        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        abandoned = self._start(request, events.put)
+        try:
+            while (event := _checked(events.get())).type != "end":
+                yield event
+            yield event
+        finally:
+            abandoned.set()
+
+
+class AsyncLocalEngine(_Local):
+    async def complete(self, request: lm15.Request) -> lm15.Response:
+        return _response(request, [event async for event in self.stream(request)])
+
+    async def stream(self, request: lm15.Request) -> AsyncIterator[Any]:
+        events: asyncio.Queue[Any] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(event: Any) -> None:
+            with suppress(RuntimeError):  # the loop closed after the call was cancelled
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        abandoned = self._start(request, deliver)
+        try:
+            while (event := _checked(await events.get())).type != "end":
+                yield event
+            yield event
+        finally:
+            abandoned.set()
+
+
+def _checked(event: Any) -> Any:
+    if isinstance(event, Exception):
+        raise event
+    return event
+
+
+def _response(request: lm15.Request, events: list[Any]) -> lm15.Response:
+    text = "".join(event.delta.text for event in events if event.type == "delta")
+    message = lm15.Message.assistant([lm15.TextPart(text)])
+    return lm15.Response(None, request.model, message, events[-1].finish_reason, events[-1].usage)

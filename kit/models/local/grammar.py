@@ -1,0 +1,69 @@
+"""Grammars that hold a model to one field of a JSON object, and to the comma or brace after it."""
+
+import json
+from typing import Any
+
+Schema = dict[str, Any]
+
+_ANNOTATIONS = {"title", "description", "default", "desc", "prefix", "__dspy_field_type"}
+_CHARACTER = r'[^"\\\x7F\x00-\x1F] | "\\" ["\\nrt]'
+_SHORT_STRING, _SHORT_LIST, _SHORT_NUMBER = 60, 3, 10**15
+# The layout of `json.dumps`, as in the demos. A keyword that cannot be enforced is skipped, not the whole schema.
+_GUIDANCE = {
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "whitespace_flexible": False,
+    "coerce_one_of": True,
+    "lenient": True,
+}
+
+
+def is_free_text(schema: Schema) -> bool:
+    return {name: value for name, value in schema.items() if name not in _ANNOTATIONS} == {"type": "string"}
+
+
+def labels_of(schema: Schema) -> list[str] | None:
+    labels = schema.get("enum")
+    return labels if labels and all(isinstance(label, str) for label in labels) else None
+
+
+def text_grammar(closer: str) -> str:
+    """The rest of a string whose opening quote is in the prompt."""
+    return f"root ::= ({_CHARACTER})* {_literal(chr(34) + closer)}"
+
+
+def label_grammar(labels: list[str], closer: str) -> str:
+    """The rest of a label whose opening quote is in the prompt."""
+    return "root ::= " + " | ".join(_literal(json.dumps(label, ensure_ascii=False)[1:] + closer) for label in labels)
+
+
+def value_grammar(schema: Schema, definitions: Schema, closer: str, *, short: bool = False) -> str:
+    """Any value, through the llguidance library inside llama.cpp. `short` bounds every string, list and integer."""
+    whole = {**schema, "$defs": definitions}
+    whole = {**(_shortened(whole) if short else whole), "x-guidance": _GUIDANCE}
+    ending = _literal(closer) if closer else ""
+    return f'%llguidance {{}}\nstart: " "? value {ending}\nvalue: %json {json.dumps(whole)}'
+
+
+def _literal(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _shortened(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_shortened(item) for item in node]
+    if not isinstance(node, dict) or "enum" in node or "const" in node:
+        return node
+    node = {name: _shortened(value) for name, value in node.items()}
+    match node.get("type"):
+        case "string" if not {"format", "pattern"} & node.keys():
+            node["maxLength"] = max(node.get("minLength", 0), min(node.get("maxLength", _SHORT_STRING), _SHORT_STRING))
+        case "array" if "prefixItems" not in node:
+            node["maxItems"] = max(node.get("minItems", 0), min(node.get("maxItems", _SHORT_LIST), _SHORT_LIST))
+        case "object" if "properties" not in node:
+            node.setdefault("maxProperties", max(node.get("minProperties", 0), _SHORT_LIST))
+        case "object":
+            node.setdefault("additionalProperties", False)
+        case "integer":
+            node = {"minimum": -_SHORT_NUMBER, "maximum": _SHORT_NUMBER, **node}
+    return node

@@ -1,0 +1,97 @@
+"""One loaded model, shared by every `kit.lm` that names it, answering one request at a time."""
+
+import os
+import re
+import secrets
+import threading
+from collections.abc import Generator
+from functools import lru_cache
+from typing import Any
+
+from dspy import lm15
+
+from kit.models.failures import ModelSetupError
+from kit.models.identity import digest
+from kit.models.local import weights
+from kit.models.local.decoding import Reply
+from kit.models.local.prefixes import Prefixes, snapshot_folder
+from kit.models.local.server import Server
+from kit.private.dspy_models import chat_messages
+
+DEFAULT_MAX_TOKENS = 256
+
+_MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
+_loaded: dict[tuple[int, str, int], "Runtime"] = {}
+_loading = threading.Lock()
+
+
+def runtime_for(source: str, context: int) -> "Runtime":
+    key = os.getpid(), weights.version_of(source), context
+    with _loading:
+        if key not in _loaded:
+            _loaded[key] = Runtime(source, context)
+        return _loaded[key]
+
+
+class Runtime:
+    def __init__(self, source: str, context: int) -> None:
+        file, parent = weights.gguf_file(source), weights.cache_folder() / "prefixes"
+        try:
+            folder = snapshot_folder(parent)
+        except OSError as error:
+            raise ModelSetupError(f"Cannot write in {parent}: {error}. Set KIT_CACHE_DIR to another place.") from error
+        self.server = Server(file, context, folder)
+        self._prefixes = Prefixes(self.server, folder)
+        self._turn = threading.Lock()
+        self._defuse = lru_cache(maxsize=1024)(self._defused)
+
+    def answer(self, request: lm15.Request, abandoned: threading.Event) -> Generator[Any, None, None]:
+        """The stream events of the reply. It ends early once `abandoned` is set."""
+        config = request.config
+        with self._turn:
+            if abandoned.is_set():
+                return
+            prompt, prefix = self._render(request)
+            self._prefixes.load_closest(prompt)
+            reply = Reply(self.server, prompt, _sampling(config, prompt), config.max_tokens or DEFAULT_MAX_TOKENS)
+            schema = config.response_format and config.response_format.get("schema", {"type": "object"})
+            yield lm15.StreamStartEvent(model=request.model)
+            for piece in reply.write_json(schema) if schema else reply.write_text(list(config.stop)):
+                if abandoned.is_set():
+                    return
+                if piece:
+                    yield lm15.StreamDeltaEvent(lm15.TextDelta(piece))
+            self._prefixes.note_read(prefix)
+        yield lm15.StreamEndEvent("length" if reply.cut_short else "stop", reply.usage)
+
+    def _render(self, request: lm15.Request) -> tuple[str, str]:
+        """The prompt in the model's chat template, and the part of it before the last message."""
+        messages = chat_messages(request)
+        kinds = {part.type for message in request.messages for part in message.parts}
+        if request.tools or kinds - {"text", "tool_call", "tool_result"}:
+            raise lm15.UnsupportedFeatureError("The local model reads text only, and calls tools only through DSPy.")
+        for message in messages:
+            message["content"] = _MARKER.sub(lambda marker: self._defuse(marker[0]), message["content"] or "")
+        prompt = self.server.post("/apply-template", {"messages": messages})["prompt"]
+        return prompt, prompt[: max(0, prompt.rfind(messages[-1]["content"].strip()))]
+
+    def _defused(self, marker: str) -> str:
+        """Keep text that spells a control token, like `<|im_end|>`, from ending the user's turn."""
+        plain, parsed = (
+            self.server.post("/tokenize", {"content": marker, "parse_special": on}) for on in (False, True)
+        )
+        return marker if plain == parsed else f"{marker[0]} {marker[1:]}"
+
+
+def _sampling(config: lm15.Config, prompt: str) -> dict[str, Any]:
+    # One seed for all prompts would make every row draw the same random numbers.
+    seed = secrets.randbits(28) if config.seed is None else int(digest([config.seed, prompt])[:7], 16)
+    return {
+        "samplers": ["penalties", "top_k", "top_p", "temperature"],
+        "temperature": config.temperature or 0,
+        "top_k": config.top_k or 40,
+        "top_p": config.top_p or 1,
+        "frequency_penalty": config.frequency_penalty or 0,
+        "presence_penalty": config.presence_penalty or 0,
+        "seed": seed,
+    }
