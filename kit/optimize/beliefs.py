@@ -20,7 +20,7 @@ from kit.optimize.demos import Demo
 USUAL_SLIP = 0.45
 NOISE = 0.01
 LUCK = 0.008
-DEMOS = 0.008
+DEMOS = 0.016
 SHAPE = 0.012
 INSTRUCTIONS = 0.03
 HAVING_DEMOS = 0.1

@@ -17,7 +17,7 @@ PASS_MARK = 0.5
 NEAR_THE_BEST = 0.8
 ENOUGH_AT_THE_BEST = 4
 PLAIN_RUNS = 2
-PLAIN_LABELLED = 14
+PLAIN_LABELLED = 13
 
 Step = tuple[dict[str, Any], dict[str, Any]]
 

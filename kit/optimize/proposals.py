@@ -12,17 +12,19 @@ from kit.optimize.pool import Pool
 
 # Each opener as (worked demos, all demos): first where the labels hold all of a predictor's fields, then where not.
 OPENERS = [
-    ((0, 16), (4, 4)),
+    ((0, 16), (6, 6)),
     ((0, 24), (4, 16)),
     ((4, 16), (8, 8)),
     ((4, 4), (3, 3)),
+    ((0, 16), (6, 6)),
 ]
 FEW = 4
 LARGEST_PROMPT = 40_000  # Characters of demos.
 DONORS = 3  # The runners-up whose prompts the leader may borrow.
-# These three move the logarithm of a demo's appeal.
+# These move the logarithm of a demo's appeal.
 VARIETY = 0.6
 TRUST = 4.0  # For each standard deviation of learned worth.
+FULL_TRUST = 40.0  # So high that the demos that have done best are simply taken.
 ALREADY_USED = -1.0
 
 
@@ -60,8 +62,11 @@ class Proposer:
     ) -> Iterator[Prompt]:
         prompt = ranked[0].prompts[name]
         if prompt.demos:
-            favour = {demo: TRUST * worth for demo, worth in beliefs.demo_worth(name).items()}
-            yield replace(prompt, demos=self._draw(name, prompt.worked, len(prompt.demos), favour, missed))
+            worth, shape = beliefs.demo_worth(name), (prompt.worked, len(prompt.demos))
+            yield replace(prompt, demos=self._draw(name, *shape, {d: TRUST * w for d, w in worth.items()}, missed))
+            if not self._pool.labels_suffice(name):
+                shape = self._widened(name, *OPENERS[0][1])
+            yield replace(prompt, demos=self._draw(name, *shape, {d: FULL_TRUST * w for d, w in worth.items()}))
         yield replace(prompt, demos=())
         for wording in ({}, *self._wordings):
             yield replace(prompt, instructions=wording.get(name, ""))

@@ -21,8 +21,8 @@ from kit.optimize.proposals import Proposer
 from kit.optimize.race_history import History
 from kit.optimize.racing import Track
 
-ROWS_A_ROOT = 28  # The allowance grows as the square root of the validation rows,
-MOST_PASSES = 4  # but never past so many passes over them,
+ROWS_A_ROOT = 30  # The allowance grows as the square root of the validation rows,
+MOST_PASSES = 4.3  # but never past so many passes over them,
 MOST_ROWS = 1500
 FEWEST_ROWS = 40
 WITH_INSTRUCTIONS = 1.25
