@@ -48,9 +48,9 @@ class Scope:
         if slot is None or stand_in is None:
             return slot
         instructions = slot.tuned_instructions(stand_in)
-        edited = slot.instructions not in (None, prompt.signature.instructions)
+        edited = slot.instructions not in (None, prompt.instructions)
         if edited and slot.source is None and (instructions or not slot.rebuilt):
-            was, now = slot.instructions, prompt.signature.instructions
+            was, now = slot.instructions, prompt.instructions
             raise mismatch(f"The instructions of {slot.name} were {was!r} when it was tuned and are now {now!r}.")
         if instructions:
             kwargs["signature"] = _reworded(prompt.signature, instructions)
@@ -109,7 +109,7 @@ def _around_call(predictor: dspy.Predict, kwargs: dict[str, Any]) -> AbstractCon
         return None
     passes_demos = "demos" in kwargs
     while True:
-        signature = dspy.ensure_signature(kwargs.get("signature", predictor.signature))
+        signature = dspy.ensure_signature(kwargs["signature"]) if "signature" in kwargs else predictor.signature
         node = scope.node()
         holder = functools.partial(scope.holder, predictor, node)
         prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, passes_demos)

@@ -101,7 +101,7 @@ class FrozenCatalog(Catalog):
 
 def _choose(candidates: list[Slot], sighting: Sighting) -> Slot | None:
     # Looking for the holder is the slow part, and only a tie needs it.
-    worded_alike = [slot for slot in candidates if slot.instructions in (None, sighting.signature.instructions)]
+    worded_alike = [slot for slot in candidates if slot.instructions in (None, sighting.instructions)]
     if len(worded_alike) == 1 and (len(candidates) == 1 or worded_alike[0].instructions is not None):
         return worded_alike[0]
     return next((slot for slot in candidates if slot.holder == sighting.holder), None)

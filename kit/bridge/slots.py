@@ -1,6 +1,7 @@
 """What is known about a predictor: where it runs, and what its source says."""
 
 import functools
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -21,14 +22,16 @@ class Sighting:
     demos: list[Any]
     find_holder: Callable[[], str]
     passes_demos: bool = False
+    _holder: str | None = None
 
-    @functools.cached_property
+    def __post_init__(self) -> None:
+        self.base = _base_name_in(self.node, self.signature)
+        self.instructions = instructions_of(self.signature)
+
+    @property
     def holder(self) -> str:
-        return self.find_holder()
-
-    @functools.cached_property
-    def base(self) -> str:
-        return base_name(self.node, self.signature.input_fields, self.signature.output_fields)
+        self._holder = self._holder or self.find_holder()
+        return self._holder
 
 
 @dataclass(eq=False)
@@ -69,9 +72,9 @@ class Slot:
     def learn(self, sighting: Sighting) -> None:
         """Note what differs from the first call."""
         if self.source is None:  # Loaded from a file, and called for the first time.
-            self.source = sighting if self.instructions in (None, sighting.signature.instructions) else None
+            self.source = sighting if self.instructions in (None, sighting.instructions) else None
             return
-        if sighting.signature.instructions != self.instructions:
+        if sighting.instructions != self.instructions:
             self.instructions = None
         if sighting.signature is not self.source.signature:
             self.rebuilt = True
@@ -117,12 +120,25 @@ class Slot:
 
     def tuned_instructions(self, stand_in: dspy.Predict) -> str | None:
         """The instructions to send in place of the source's, if any."""
-        tuned = stand_in.signature.instructions
+        tuned = instructions_of(stand_in.signature)
         return None if self.instructions in (None, tuned) else tuned
 
 
 def base_name(node: str, inputs: Iterable[str], outputs: Iterable[str]) -> str:
     return f"{node}:{','.join(inputs)}->{','.join(outputs)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _base_name_in(node: str, signature: Signature) -> str:
+    return base_name(node, signature.input_fields, signature.output_fields)
+
+
+def instructions_of(signature: Signature) -> str:
+    """`signature.instructions`, which DSPy works out anew on each read."""
+    return _cleaned(signature.__doc__ or "")
+
+
+_cleaned = functools.lru_cache(maxsize=1024)(inspect.cleandoc)
 
 
 def name_slots(slots: list[Slot]) -> None:

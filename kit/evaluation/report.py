@@ -126,7 +126,7 @@ class Report:
         return len(lines)
 
     def append_regressions(self, path: str | Path, rows: Iterable[Row | str] | None = None) -> int:
-        """Add the failed examples, or those of the given rows or trace ids, to a data file. Returns how many were new."""
+        """Add the failed examples, or those of given rows or trace ids, to a data file. Returns how many were new."""
         by_trace = {run.trace_id: run for run in self._runs()}
         chosen = self.failed if rows is None else list(rows)
         if unknown := [row for row in chosen if isinstance(row, str) and row not in by_trace]:

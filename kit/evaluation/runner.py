@@ -74,11 +74,11 @@ class Runner:
     def stream(self, jobs: Sequence[Job], label: str) -> Generator[Row | Halt, None, None]:
         """Each job's row as it finishes, or the `Halt` that kept it from finishing."""
         workers = self.workers or suggested_workers(dspy.settings.lm)
-        with progress.bar(label, len(jobs)) as bar:
-            with closing(as_finished(self._run_or_halt, jobs, workers, supervised(self.keep_calls))) as results:
-                for result in results:
-                    bar.update()
-                    yield result
+        results = as_finished(self._run_or_halt, jobs, workers, supervised(self.keep_calls))
+        with progress.bar(label, len(jobs)) as bar, closing(results):
+            for result in results:
+                bar.update()
+                yield result
 
     def _run_or_halt(self, job: Job) -> Row | Halt:
         try:

@@ -68,7 +68,7 @@ def test_a_runaway_loop_meets_the_step_cap():
 
 
 def test_an_unknown_input_is_refused_and_inputs_are_not_changed():
-    with pytest.raises(kit.KitError, match="no input named 'text'.*question"):
+    with pytest.raises(kit.KitError, match=r"no input named 'text'.*question"):
         kit.evaluate(two_steps(), exact, [dspy.Example(text="a").with_inputs("text")])
     given = ["a"]
     kit.GraphProgram(chain(("n", lambda state: state["question"].append("b"))))(question=given)

@@ -12,9 +12,8 @@ import kit
 from tests.shapes import exact, learner_lm, rows, two_steps
 
 graph = two_steps()
-task = kit.Task(
-    graph=graph, metric=exact, train=rows(8), val=rows(6, 100), test=rows(15, 200), lm=learner_lm(name="learner", cache=True)
-)
+lm = learner_lm(name="learner", cache=True)
+task = kit.Task(graph=graph, metric=exact, train=rows(8), val=rows(6, 100), test=rows(15, 200), lm=lm)
 """
 
 

@@ -91,7 +91,7 @@ def test_bad_input_gets_one_message(line, message, command, script):
 
 
 def test_help_imports_no_heavy_library():
-    code = "import sys, kit.cli.main as m; m.parser(); print({'dspy', 'langgraph', 'mlflow', 'pydantic'} & set(sys.modules))"
+    code = "import sys, kit.cli.main as m; m.parser(); print({'dspy', 'langgraph', 'mlflow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

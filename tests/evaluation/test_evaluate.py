@@ -145,7 +145,7 @@ def test_failed_rows_go_to_their_first_wrong_step_and_into_a_data_file(lm):
     assert report.failed_steps == {"first": 1, "second": 3}
     assert (report.append_regressions("hard.csv"), report.append_regressions("hard.csv")) == (4, 0)
     assert [row.question for row in kit.examples("hard.csv", inputs="question")] == ["word1", "word2", "word4", "word5"]
-    with pytest.raises(kit.KitError, match="'frist'.*first, second"):
+    with pytest.raises(kit.KitError, match=r"'frist'.*first, second"):
         kit.evaluate(two_steps(), exact, rows(1), checks={"frist": bool})
 
 

@@ -79,7 +79,7 @@ def test_gepa_gives_nodes_with_equal_signatures_their_own_examples_and_feedback(
 
 def test_shared_rows_are_refused_before_any_call(lm):
     shouted = [dspy.Example(question=" WORD3 ", answer="x").with_inputs("question")]
-    with pytest.raises(kit.KitError, match="train and test share 1.*word3"):
+    with pytest.raises(kit.KitError, match=r"train and test share 1.*word3"):
         kit.compile(two_steps(), exact, train=rows(5), test=shouted)
     assert not lm.prompts
 
