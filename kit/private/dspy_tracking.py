@@ -1,9 +1,11 @@
-"""The one patch of DSPy that tracing needs."""
+"""The patches of DSPy that tracing needs."""
 
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
+import dspy
+from dspy.utils import callback
 from dspy.utils.parallelizer import ParallelExecutor
 
 
@@ -17,3 +19,17 @@ def wrap_parallel_work(wrap: Callable[[Callable[[Any], Any]], Callable[[Any], An
         return execute(self, wrap(function), data)
 
     ParallelExecutor.execute = execute_wrapped
+
+
+@cache
+def spare_adapters(kind: type[callback.BaseCallback]) -> None:
+    """Keep adapters from calling callbacks of this kind. DSPy's dispatch alone costs as much as recording a span."""
+    active = callback._get_active_callbacks
+
+    def active_for(instance: object) -> list[callback.BaseCallback]:
+        callbacks = active(instance)
+        if callbacks and isinstance(instance, dspy.Adapter):
+            return [each for each in callbacks if not isinstance(each, kind)]
+        return callbacks
+
+    callback._get_active_callbacks = active_for

@@ -13,7 +13,7 @@ from dspy.utils.callback import BaseCallback, register_callback, unregister_call
 from kit.models.meter import observe
 from kit.models.usage import Call
 from kit.private.dspy_models import chat_messages
-from kit.private.dspy_tracking import wrap_parallel_work
+from kit.private.dspy_tracking import spare_adapters, wrap_parallel_work
 from kit.redaction import add_secret, is_secret_field
 from kit.tracking import context, private
 from kit.tracking.outcomes import record_exception, record_usage
@@ -167,6 +167,7 @@ def _in_callers_span(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     wrap_parallel_work(_in_callers_span)
+    spare_adapters(DspySpans)
     callback = DspySpans(recorder)
     register_callback(callback)
     unsubscribe = observe(callback.on_call)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 from uuid import UUID
@@ -11,22 +12,25 @@ from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage, convert_to_openai_messages
 from langchain_core.outputs import ChatGeneration, Generation, LLMResult
 from langchain_core.tracers.context import register_configure_hook
-from langgraph.constants import TAG_HIDDEN
+from langgraph.constants import START, TAG_HIDDEN
 
 from kit.models.meter import observe
 from kit.models.usage import Call
 from kit.tracking.documents import SESSION
 from kit.tracking.outcomes import record_exception, record_usage
 from kit.tracking.recorder import Recorder
-from kit.tracking.spans import INPUTS, MESSAGE_FORMAT, MODEL, OUTPUTS, PROVIDER, Span
+from kit.tracking.spans import INPUTS, MESSAGE_FORMAT, MODEL, OUTPUTS, PROVIDER, TOKENS, Span
 
 # Every node is handed the whole state, so a long run would store its history once a step.
 MOST_STATE_CHARACTERS = 4_000_000
 STATE_LEFT_OUT = "[left out: this trace holds enough copies of the state; see the earlier steps' outputs]"
 
+# `model.stream()` hides its run from the meter. Its span is the next to end in the context where it was counted.
+_streamed: ContextVar[list[Call] | None] = ContextVar("kit_streamed_call", default=None)
+
 
 class LangChainSpans(BaseCallbackHandler):
-    """Sets no context variable, since LangChain may start and end a run in different tasks or inside a generator."""
+    """Keeps no span in the context, since LangChain may start and end a run in different tasks or inside a generator."""
 
     run_inline = True
 
@@ -36,7 +40,7 @@ class LangChainSpans(BaseCallbackHandler):
         self._hidden: set[UUID] = set()
 
     def on_chain_start(self, serialized: dict[str, Any] | None, inputs: Any, **run: Any) -> None:
-        if TAG_HIDDEN in (run.get("tags") or ()) and (parent := self._runs.get(run["parent_run_id"])):
+        if _is_hidden(run) and (parent := self._runs.get(run["parent_run_id"])):
             self._runs[run["run_id"]] = parent
             self._hidden.add(run["run_id"])
         elif span := self._start(serialized, "CHAIN", run):
@@ -87,7 +91,9 @@ class LangChainSpans(BaseCallbackHandler):
     on_llm_error = on_tool_error = on_retriever_error = on_chain_error
 
     def on_call(self, call: Call) -> None:
-        if call.id and (span := self._runs.get(UUID(call.id))):
+        if not call.id:
+            _streamed.set([call])
+        elif span := self._runs.get(UUID(call.id)):
             record_usage(span, call)
 
     def _start(self, serialized: dict[str, Any] | None, kind: str, run: dict[str, Any]) -> Span | None:
@@ -102,12 +108,22 @@ class LangChainSpans(BaseCallbackHandler):
         if run_id in self._hidden:
             self._hidden.discard(run_id)
             return None
+        if span and span.kind == "CHAT_MODEL" and (calls := _streamed.get()):
+            call = calls.pop()
+            if TOKENS not in span.attributes:
+                record_usage(span, call)
         return span
 
     def _end(self, run_id: UUID, outputs: Any) -> None:
         if span := self._take(run_id):
             span.set(OUTPUTS, outputs)
             self._recorder.end(span)
+
+
+def _is_hidden(run: dict[str, Any]) -> bool:
+    # A router at the entry inherits the tag from LangGraph's own start node.
+    is_entry_router = (run.get("metadata") or {}).get("langgraph_node") == START != run.get("name")
+    return TAG_HIDDEN in (run.get("tags") or ()) and not is_entry_router
 
 
 def _set_state(span: Span, state: Any) -> None:

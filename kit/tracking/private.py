@@ -289,7 +289,7 @@ def web_app(uri: str, artifact_root: str) -> tuple[Any, str]:
     # Both are read on import. With a store named, the application also checks the Host and Origin of requests.
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = artifact_root
-    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
     from mlflow.server import app, handlers
 
     store = handlers._get_tracking_store()

@@ -21,7 +21,7 @@ FORMAT = 1
 
 
 class _Serving:
-    """Apart from `PythonModel`, whose subclasses must type their input as a list and then refuse a single mapping."""
+    """Apart from `PythonModel`, and with `model_input` untyped, because MLflow wants a list and would refuse a dict."""
 
     def load_context(self, context: Any) -> None:
         settings = context.model_config
@@ -32,7 +32,7 @@ class _Serving:
         self.graph = load_tuned(source, settings["module"], settings["variable"], program)
         self.lm = kit.lm(settings["lm"]) if settings["lm"] else None
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+    def predict(self, context: Any, model_input, params: Any = None) -> Any:  # type: ignore[no-untyped-def]
         """The final state for a mapping, or a list of them for a list or data frame."""
         if hasattr(model_input, "to_dict"):
             model_input = model_input.to_dict("records")

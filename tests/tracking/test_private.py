@@ -27,6 +27,7 @@ PRIVATE_NAMES = [
     "mlflow.server.handlers:_get_tracking_store",
     "mlflow.utils.autologging_utils:AUTOLOGGING_INTEGRATIONS",
     "opentelemetry.sdk.trace:_Span",
+    "dspy.utils.callback:_get_active_callbacks",
     "dspy.utils.parallelizer:ParallelExecutor.execute",
 ]
 

@@ -30,9 +30,13 @@ def call_shape(predict):
     return f"Predict({predict.lm.model})"
 
 
+def route(state):
+    return [Send("ask", state), Send("ask", state), "sub"]
+
+
 def fan_out(ask):
     builder = StateGraph(State).add_node("ask", ask).add_node("sub", line(inner=ask))
-    builder.add_conditional_edges(START, lambda state: [Send("ask", state), Send("ask", state), "sub"], ["ask", "sub"])
+    builder.add_conditional_edges(START, route, ["ask", "sub"])
     return builder.compile()
 
 
@@ -67,10 +71,21 @@ def test_a_run_is_one_rightly_nested_trace(traces, way, async_nodes):
     WAYS[way](graph)
     WAYS[way](graph)
     work = f"mine({call_shape(predict)})"
-    expected = f"LangGraph(ask({work}) ask({work}) sub(LangGraph(inner({work}))))"
-    assert [
-        shape(trace).replace("__start__(RunnableCallable) ", "").replace("RunnableCallable ", "") for trace in traces()
-    ] == [expected] * 2
+    expected = f"LangGraph(ask({work}) ask({work}) route sub(LangGraph(inner({work}))))"
+    assert [shape(trace) for trace in traces()] == [expected] * 2
+
+
+@pytest.mark.parametrize("way", ["invoke", "ainvoke"])
+def test_a_model_call_in_a_router_stays_in_the_trace(traces, way):
+    predict = predictor()
+
+    def choose(state):
+        return predict(question="Which?").answer
+
+    builder = StateGraph(State).add_node("Ada", lambda state: {}).add_node("end", lambda state: {})
+    builder.add_conditional_edges(START, choose, ["Ada"]).add_conditional_edges("Ada", choose, {"Ada": "end"})
+    WAYS[way](builder.compile())
+    assert [shape(trace) for trace in traces()] == ["LangGraph(Ada(choose(Predict(model))) choose(Predict(model)) end)"]
 
 
 def test_interleaved_streams_stay_apart(traces):
@@ -146,6 +161,22 @@ def test_prompts_replies_tokens_and_cost_agree_with_the_meter(traces, way):
     assert trace.info.token_usage["total_tokens"] == measured.usage.tokens > 0
     assert trace.info.cost["total_cost"] == pytest.approx(measured.usage.dollars)
     assert (span(trace, "lookup").inputs, span(trace, "lookup").outputs) == ({"name": "Grace"}, "GRACE")
+
+
+def test_streamed_chat_calls_have_their_own_tokens(traces):
+    chat = scripted_chat_model("One two three")
+
+    async def both(state):
+        await asyncio.gather(drain(chat.astream("Short?")), drain(chat.astream("A much longer question? " * 9)))
+        list(chat.stream("A middling question?"))
+
+    with meter(keep_calls=True) as measured:
+        asyncio.run(line(both=both).ainvoke(QUESTION))
+    spans = traces()[0].search_spans(span_type="CHAT_MODEL")
+    recorded = {each.inputs["messages"][0]["content"]: each.attributes["mlflow.chat.tokenUsage"] for each in spans}
+    counted = {call.messages[0]["content"]: call.input_tokens for call in measured.calls}
+    assert {question: usage["input_tokens"] for question, usage in recorded.items()} == counted
+    assert len(counted) == 3
 
 
 def test_a_replayed_call_is_shown_but_not_billed(traces):
