@@ -8,11 +8,12 @@ from langchain_core.runnables import Runnable
 
 from kit.models.failures import ModelSetupError
 from kit.models.hooks import install
+from kit.models.hosted import hosted_lm
 from kit.models.prices import Price, checked_price
-from kit.redaction import redact_value
+from kit.redaction import redact, redact_value
 
 _HOSTED_WORKERS = 8
-_PRIVATE_SETTING = re.compile(r"key|secret|password|header|query|token(?!s)", re.IGNORECASE)
+_SERVER_SETTINGS = {"base_url", "api_base"}
 
 
 def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None, **settings: Any) -> dspy.LM:
@@ -22,7 +23,10 @@ def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None,
     in DSPy's settings. Other settings go to `dspy.LM`.
     """
     install()
-    made = _make(model, settings)
+    try:
+        made = _make(model, {name: value for name, value in settings.items() if value is not None})
+    except (ValueError, dspy.LMConfigurationError) as error:
+        raise ModelSetupError(redact(str(error))) from None
     if price is not None:
         made.price = checked_price(price)
     if adapter is not None:
@@ -31,8 +35,13 @@ def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None,
 
 
 def _make(model: Any, settings: dict[str, Any]) -> dspy.LM:
+    has_server = bool(_SERVER_SETTINGS & settings.keys())
     if isinstance(model, dspy.BaseLM):
-        return model.copy(**settings)
+        if not has_server or not isinstance(model.engine, str):
+            return model.copy(**settings)
+        # The old server's credentials stay behind.
+        kept = {name: v for name, v in model.kwargs.items() if name not in _SERVER_SETTINGS and not _is_private(name)}
+        return hosted_lm(model.model, **{**kept, "cache": model.cache, "num_retries": model.num_retries, **settings})
     if isinstance(model, Runnable):
         from kit.models.langchain import langchain_lm
 
@@ -44,11 +53,13 @@ def _make(model: Any, settings: dict[str, Any]) -> dspy.LM:
     name = model.strip()
     kind, _, source = name.partition(":")
     if kind.lower() == "local":
+        if has_server:
+            raise ModelSetupError(
+                "The local model takes no base URL. Give the name that the server knows its model by."
+            )
         from kit.models.local.engine import local_lm
 
         return local_lm(source.strip(), **settings)
-    from kit.models.hosted import hosted_lm
-
     return hosted_lm(name, **settings)
 
 
@@ -56,9 +67,13 @@ def describe(lm: dspy.BaseLM | None) -> dict[str, Any]:
     """A model's name and settings, without credentials."""
     if lm is None:
         return {}
-    settings = {name: v for name, v in lm.kwargs.items() if v is not None and not _PRIVATE_SETTING.search(name)}
+    settings = {name: v for name, v in lm.kwargs.items() if v is not None and not _is_private(name)}
     plain = {name: v if isinstance(v, str | int | float | list | dict) else str(v) for name, v in settings.items()}
     return redact_value({"model": lm.model, **plain, "cache": lm.cache})
+
+
+def _is_private(setting: str) -> bool:
+    return bool(re.search(r"key|secret|password|header|query|token(?!s)", setting, re.IGNORECASE))
 
 
 def suggested_workers(lm: dspy.BaseLM | None) -> int:

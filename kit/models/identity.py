@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 from pydantic import BaseModel
@@ -22,7 +22,15 @@ class _Unrepeatable(Exception):
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=describe_value).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_describe).encode()).hexdigest()
+
+
+def fingerprint(value: Any) -> str | None:
+    """A digest, or None when the value holds an iterator and so will not behave the same way twice."""
+    try:
+        return digest(value)
+    except _Unrepeatable:
+        return None
 
 
 def identity(model: object) -> str | None:
@@ -35,17 +43,14 @@ def identity(model: object) -> str | None:
         return str(stated)
     if id(model) in _first_seen:
         return _first_seen[id(model)]
-    try:
-        name = digest([_class_name(type(model)), describe_value(getattr(model, "__dict__", {}))])
-    except _Unrepeatable:
-        name = None
+    name = fingerprint([_class_name(type(model)), MappingProxyType(getattr(model, "__dict__", {}))])
     with suppress(TypeError):  # without a weak reference the id could be reused by another model
         weakref.finalize(model, _first_seen.pop, id(model), None)
         name = _first_seen.setdefault(id(model), name)
     return name
 
 
-def describe_value(value: Any, depth: int = 0) -> Any:
+def _describe(value: Any, depth: int = 0) -> Any:
     """What can be said of a value without its address in memory."""
     if value is None or isinstance(value, str | int | float):
         return value
@@ -57,7 +62,7 @@ def describe_value(value: Any, depth: int = 0) -> Any:
         raise _Unrepeatable
     if depth > _MAX_DEPTH:
         return _class_name(type(value))
-    inner = partial(describe_value, depth=depth + 1)
+    inner = partial(_describe, depth=depth + 1)
     match value:
         case Mapping():
             return {str(key): inner(item) for key, item in list(value.items())}
@@ -68,7 +73,7 @@ def describe_value(value: Any, depth: int = 0) -> Any:
         case BaseModel():
             return [_class_name(type(value)), inner(vars(value))]
         case FunctionType():
-            return [describe_value(value.__code__), inner(value.__defaults__), inner(list(_captured(value)))]
+            return [_describe(value.__code__), inner(value.__defaults__), inner(list(_captured(value)))]
         case CodeType():
             return [value.co_qualname, value.co_code.hex(), value.co_names, inner(value.co_consts)]
         case MethodType():

@@ -36,3 +36,9 @@ def cost(price: Price | None, input_tokens: int | None, output_tokens: int | Non
     if price is None or input_tokens is None or output_tokens is None:
         return None
     return (input_tokens * price[0] + output_tokens * price[1]) / 1e6
+
+
+def input_share(dollars: float | None, price: Price | None, output_tokens: int | None) -> float | None:
+    """What is left after the output, so that a provider's discount on cached input is kept."""
+    output = cost(price, 0, output_tokens)
+    return None if dollars is None or output is None else max(0.0, dollars - output)

@@ -27,6 +27,7 @@ class Call:
     messages: Sequence[dict[str, Any]] = field(default=(), repr=False)
     reply: str = field(default="", repr=False)
     tool_calls: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    input_dollars: float | None = None  # the part of `dollars` that paid for the prompt
     id: str | None = None  # what the library's callbacks know the call by
 
 

@@ -1,6 +1,7 @@
 """Lets a model bring its own prompt format."""
 
 import importlib
+from functools import wraps
 from typing import Any
 
 import dspy
@@ -60,13 +61,15 @@ def choose_adapter_by_model() -> None:
     listener: Any = importlib.import_module("dspy.streaming.streaming_listener")
     resolve_adapter, get_adapter = predict.resolve_adapter, listener._get_adapter
 
+    @wraps(resolve_adapter)
     def resolve_by_model(lm: dspy.BaseLM, adapter: dspy.Adapter, *args: Any) -> dspy.Adapter:
         return resolve_adapter(lm, dspy.settings.adapter or _own_adapter(lm) or adapter, *args)
 
+    @wraps(get_adapter)
     def adapter_of_stream() -> dspy.Adapter:
         adapter = get_adapter()
         return dspy.XMLAdapter() if getattr(adapter, "streams_as_xml", False) else adapter
 
     predict.resolve_adapter = resolve_by_model
-    refine._get_adapter = lambda: dspy.settings.adapter or _AdapterOfTheModel()
+    refine._get_adapter = wraps(refine._get_adapter)(lambda: dspy.settings.adapter or _AdapterOfTheModel())
     listener._get_adapter = adapter_of_stream

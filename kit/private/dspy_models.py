@@ -2,8 +2,10 @@
 
 import json
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache, wraps
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,7 +22,7 @@ from dspy.utils.callback_context import ACTIVE_CALL_ID
 
 from kit.models import gateway, scope
 from kit.models.identity import digest, identity
-from kit.models.prices import Price, cost, stated_price
+from kit.models.prices import Price, cost, input_share, stated_price
 from kit.models.usage import Call
 from kit.private.dspy_adapter_models import adapter_for as adapter_for
 from kit.private.dspy_adapter_models import choose_adapter_by_model
@@ -50,6 +52,7 @@ def provider_host(provider: str) -> str | None:
     return urlsplit(url).hostname if url else None
 
 
+@lru_cache(maxsize=256)
 def listed_price(provider: str, model: str) -> Price | None:
     """The price in the list that DSPy ships."""
     entry = model_info(provider, model)
@@ -150,12 +153,14 @@ class DspyExchange(gateway.Exchange[CallResult]):
                 {"id": use.id, "type": "function", "function": {"name": use.name, "arguments": json.dumps(use.input)}}
                 for use in response.tool_calls
             ]
+            dollars = cost(price, inputs, outputs) if price else share
             calls.append(
                 Call(
                     self.model,
                     input_tokens=inputs,
                     output_tokens=outputs,
-                    dollars=cost(price, inputs, outputs) if price else share,
+                    dollars=dollars,
+                    input_dollars=input_share(dollars, self.price(), outputs),
                     messages=messages,
                     reply=response_text(response) or "",
                     tool_calls=tool_calls,
@@ -181,6 +186,7 @@ def install() -> None:
 def _route_calls() -> None:
     execute, aexecute = execution.execute, execution.aexecute
 
+    @wraps(execute)
     def execute_through_gateway(lm: dspy.BaseLM, call: execution.PreparedCall) -> CallResult:
         if gateway.being_sent():
             return execute(lm, replace(call, cache=False))
@@ -195,6 +201,7 @@ def _route_calls() -> None:
 
         return gateway.run(exchange, send)
 
+    @wraps(aexecute)
     async def aexecute_through_gateway(lm: dspy.BaseLM, call: execution.PreparedCall) -> CallResult:
         if gateway.being_sent():
             return await aexecute(lm, replace(call, cache=False))
@@ -222,20 +229,37 @@ def _admit_attempts() -> None:
             exchange.answered = results
             exchange.admit()
 
+    @wraps(attempt)
     def admitted(lm: Any, call: Any, backend: Any, provider: Any, state: Any, results: Any) -> None:
         admit(lm, results)
-        attempt(lm, call, backend, provider, state, results)
+        with _half_a_body_as_outage():
+            attempt(lm, call, backend, provider, state, results)
 
+    @wraps(aattempt)
     async def aadmitted(lm: Any, call: Any, backend: Any, provider: Any, state: Any, results: Any) -> None:
         admit(lm, results)
-        await aattempt(lm, call, backend, provider, state, results)
+        with _half_a_body_as_outage():
+            await aattempt(lm, call, backend, provider, state, results)
 
     execution._attempt, execution._aattempt = admitted, aadmitted
+
+
+@contextmanager
+def _half_a_body_as_outage() -> Iterator[None]:
+    """DSPy retries a dropped connection, but not a response whose JSON stops halfway."""
+    try:
+        yield
+    except (lm15.ProviderError, json.JSONDecodeError) as error:
+        cut_off = isinstance(error, json.JSONDecodeError) or isinstance(error.__cause__, json.JSONDecodeError)
+        if cut_off and getattr(error, "status", None) in (None, 200):
+            raise lm15.TransportError(f"The response was cut off: {error}") from error
+        raise
 
 
 def _bound_history() -> None:
     record_history = base_lm.record_history
 
+    @wraps(record_history)
     def record_recent_history(client: Any, entry: dict[str, Any]) -> None:
         record_history(client, entry)
         if scope.current().meters:

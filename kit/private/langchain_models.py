@@ -22,8 +22,8 @@ from pydantic_core import to_jsonable_python
 
 from kit.errors import Halt
 from kit.models import gateway, scope
-from kit.models.identity import digest, identity
-from kit.models.prices import Price, cost, stated_price
+from kit.models.identity import digest, fingerprint, identity
+from kit.models.prices import Price, cost, input_share, stated_price
 from kit.models.usage import Call
 from kit.private.dspy_models import cache_get, cache_key, cache_put, listed_price
 
@@ -70,7 +70,8 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         messages = [_plain({k: v for k, v in vars(message).items() if k not in skipped}) for message in self.messages]
         options = {name: value for name, value in self.options.items() if value is not None}
         name = model_identity(model)
-        return {"format": _CACHE_FORMAT, "request": digest([name, messages, options, trial])} if name else None
+        request = name and fingerprint([name, messages, options, trial])
+        return {"format": _CACHE_FORMAT, "request": request} if request else None
 
     def _for_trial(self, model: BaseChatModel, trial: int) -> BaseChatModel:
         """Get past the user's own cache and fixed seed, either of which would repeat the first trial."""
@@ -107,8 +108,17 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         inputs, outputs = usage.get("input_tokens"), usage.get("output_tokens")
         *messages, answer = [_chat_message(message) for message in (*self.messages, reply)]
         dollars = cost(self.price(), inputs, outputs)
-        tool_calls = answer.get("tool_calls", ())
-        return [Call(self.model, "", inputs, outputs, dollars, False, 0, messages, str(reply.text), tool_calls)]
+        call = Call(
+            self.model,
+            input_tokens=inputs,
+            output_tokens=outputs,
+            dollars=dollars,
+            input_dollars=input_share(dollars, self.price(), outputs),
+            messages=messages,
+            reply=str(reply.text),
+            tool_calls=answer.get("tool_calls", ()),
+        )
+        return [call]
 
 
 def _own_cache(model: BaseChatModel) -> BaseCache | None:
@@ -209,6 +219,7 @@ def install() -> None:
     base: Any = BaseChatModel
     generate, agenerate = base._generate_with_cache, base._agenerate_with_cache
 
+    @wraps(generate)
     def generate_through_gateway(
         model: BaseChatModel, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **options: Any
     ) -> ChatResult:
@@ -228,6 +239,7 @@ def install() -> None:
             model._replay_v2_events_for_cache_hit(result.generations, run_manager=run_manager, **options)
         return result
 
+    @wraps(agenerate)
     async def agenerate_through_gateway(
         model: BaseChatModel, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **options: Any
     ) -> ChatResult:

@@ -83,7 +83,7 @@ def scripted_chat_model(
 ) -> ScriptedChatModel:
     """Like `scripted_lm`. The reply `{"tool_calls": [{"name": ..., "args": {...}}]}` calls tools."""
     return ScriptedChatModel(
-        script=Script(reply, name, record),
+        script=Script(reply, name, record, cache),
         model_name=name or "chat",
         price=None if price is None else checked_price(price),
         delay=delay,

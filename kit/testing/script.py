@@ -2,11 +2,12 @@
 
 import re
 import threading
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kit.errors import KitError
-from kit.models.identity import digest
+from kit.models.identity import fingerprint
 from kit.testing.prompt import Prompt
 
 Reply = Mapping[str, Any] | str
@@ -14,7 +15,7 @@ Replies = Reply | Sequence[Reply | BaseException] | Callable[[Prompt], Any]
 
 
 class Script:
-    def __init__(self, replies: Replies, name: str | None = None, record: bool = True) -> None:
+    def __init__(self, replies: Replies, name: str | None = None, record: bool = True, cache: bool = False) -> None:
         if isinstance(replies, list | tuple) and not replies:
             raise KitError("A scripted model needs at least one reply.")
         self.prompts: list[Prompt] = []
@@ -22,7 +23,8 @@ class Script:
         self._turn = 0
         self._lock = threading.Lock()
         # A named function keeps its cached replies when it is edited, say to stop failing. Nothing else does.
-        self.identity = digest([name, None if name and callable(replies) else replies])
+        content = None if name and callable(replies) else replies
+        self.identity = (cache and fingerprint([name, content])) or uuid.uuid4().hex
 
     def answer(self, prompt: Prompt) -> Any:
         with self._lock:

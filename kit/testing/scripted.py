@@ -38,7 +38,7 @@ def scripted_lm(
     of the `Prompt`. `price` is dollars per million input and output tokens. `record=False` keeps no prompts.
     """
     install()
-    engine = _Engine(Script(reply, name, record), delay, None if price is None else checked_price(price))
+    engine = _Engine(Script(reply, name, record, cache), delay, None if price is None else checked_price(price))
     settings = {"num_retries": 0, **settings}
     return ScriptedLM(name or "scripted", engine=engine, async_engine=_AsyncEngine(engine), cache=cache, **settings)
 

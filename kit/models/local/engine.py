@@ -13,7 +13,7 @@ from dspy import lm15
 
 from kit.models.failures import ModelSetupError
 from kit.models.local import weights
-from kit.models.local.runtime import DEFAULT_MAX_TOKENS, runtime_for
+from kit.models.local.runtime import DEFAULT_MAX_TOKENS, check_supported, runtime_for
 from kit.models.prices import FREE
 from kit.models.short import ShortAdapter
 
@@ -52,6 +52,7 @@ class _Local:
 
     def _start(self, request: lm15.Request, deliver: Callable[[Any], object]) -> threading.Event:
         """Answer on a thread, so that a slow reader never holds the model. Set the event to abandon the reply."""
+        check_supported(request)
         abandoned = threading.Event()
 
         def answer() -> None:

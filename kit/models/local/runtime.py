@@ -25,6 +25,14 @@ _loaded: dict[tuple[int, str, int], "Runtime"] = {}
 _loading = threading.Lock()
 
 
+def check_supported(request: lm15.Request) -> None:
+    kinds = {part.type for message in request.messages for part in message.parts}
+    if request.tools or kinds - {"text", "tool_call", "tool_result"}:
+        raise ModelSetupError("The local model reads text only, and calls tools only through DSPy's modules.")
+    if unknown := request.config.extensions:
+        raise ModelSetupError(f"The local model has no setting named {', '.join(unknown)}. Check the spelling.")
+
+
 def runtime_for(source: str, context: int) -> "Runtime":
     key = os.getpid(), weights.version_of(source), context
     with _loading:
@@ -67,9 +75,6 @@ class Runtime:
     def _render(self, request: lm15.Request) -> tuple[str, str]:
         """The prompt in the model's chat template, and the part of it before the last message."""
         messages = chat_messages(request)
-        kinds = {part.type for message in request.messages for part in message.parts}
-        if request.tools or kinds - {"text", "tool_call", "tool_result"}:
-            raise lm15.UnsupportedFeatureError("The local model reads text only, and calls tools only through DSPy.")
         for message in messages:
             message["content"] = _MARKER.sub(lambda marker: self._defuse(marker[0]), message["content"] or "")
         prompt = self.server.post("/apply-template", {"messages": messages})["prompt"]
