@@ -8,13 +8,16 @@ relatives, and candidates that saw different rows can still be compared. This is
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from statistics import NormalDist
 
 import numpy as np
 
 from kit.optimize.candidates import Candidate, Prompt
 from kit.optimize.demos import Demo
+
+Stretch = tuple[np.ndarray, np.ndarray]
 
 # Variances, as shares of the variance of one score.
 USUAL_SLIP = 0.45
@@ -34,25 +37,27 @@ class Beliefs:
     def __init__(self, candidates: Sequence[Candidate]) -> None:
         self._candidates = candidates
         self._place = {candidate: place for place, candidate in enumerate(candidates)}
-        seen = [(place, at, row.score) for place, c in enumerate(candidates) for at, row in enumerate(c.rows)]
-        who, rows, scores = (np.array(column) for column in zip(*seen, strict=True))
         alike = [_likeness([candidate.prompts[name] for candidate in candidates]) for name in candidates[0].prompts]
         worth, self._slips = np.mean(alike, axis=0)
         worth = worth + 1  # The level that all candidates share is unknown too.
         prior = np.array([np.mean([_prior(prompt) for prompt in c.prompts.values()]) for c in candidates])
-        self._scale = max(float(scores.std()), 1e-3)
+        every_score = np.array([row.score for candidate in candidates for row in candidate.rows])
+        self._level, self._scale = float(every_score.mean()), max(float(every_score.std()), 1e-3)
+        stretches = [
+            (who, (scores - self._level) / self._scale - prior[who, None]) for who, scores in _stretches(candidates)
+        ]
+        self._slip = _slip_share(stretches, self._slips)
 
-        same_row = rows[:, None] == rows
-        pairs = np.ix_(who, who)
-        surprise = (scores - scores.mean()) / self._scale - prior[who]
-        unlike = same_row * (1 - self._slips[pairs])
-        self._slip = _slip_share(surprise, unlike)
-        covariance = worth[pairs] + same_row - self._slip * unlike + NOISE * np.eye(len(seen))
-        solved = np.linalg.solve(covariance, np.column_stack([surprise, worth[who]]))
-        self._pull = np.bincount(who, solved[:, 0], len(candidates))
-        self._mean = prior + worth @ self._pull
-        self._covariance = worth - worth[:, who] @ solved[:, 1:]
-        self._level = float(scores.mean())
+        # Rows are independent once the worths are given, so each stretch adds its evidence on its own.
+        precision, evidence = np.zeros_like(worth), np.zeros_like(prior)
+        for who, surprises in stretches:
+            pairs = np.ix_(who, who)
+            inverse = np.linalg.inv(1 - self._slip * (1 - self._slips[pairs]) + NOISE * np.eye(len(who)))
+            precision[pairs] += surprises.shape[1] * inverse
+            evidence[who] += inverse @ surprises.sum(axis=1)
+        shrink = np.linalg.inv(np.eye(len(candidates)) + precision @ worth)
+        self._pull = shrink @ evidence
+        self._mean, self._covariance = prior + worth @ self._pull, worth @ shrink
 
     def estimate(self, candidate: Candidate) -> float:
         # Rounded, so that the last bits of a linear solver decide nothing.
@@ -77,11 +82,18 @@ class Beliefs:
         return worth
 
 
-def _slip_share(scores: np.ndarray, unlike: np.ndarray) -> float:
+def _stretches(candidates: Sequence[Candidate]) -> Iterator[Stretch]:
+    """The rows, cut wherever a candidate stopped: who ran each stretch, and a line of scores for each of them."""
+    for start, end in pairwise(sorted({0, *(len(candidate.rows) for candidate in candidates)})):
+        who = [place for place, candidate in enumerate(candidates) if len(candidate.rows) >= end]
+        yield np.array(who), np.array([[row.score for row in candidates[place].rows[start:end]] for place in who])
+
+
+def _slip_share(stretches: Sequence[Stretch], slips: np.ndarray) -> float:
     """The share of a score's variance that changes with the prompt, from how far candidates disagree on a row."""
-    one, other = np.nonzero(unlike > 1e-9)
-    disagreement = ((scores[one] - scores[other]) ** 2).sum() / 2
-    return float(np.clip((disagreement + USUAL_SLIP_PAIRS * USUAL_SLIP) / (unlike.sum() + USUAL_SLIP_PAIRS), 0.1, 0.95))
+    disagreement = sum(((scores[:, None] - scores) ** 2).sum() / 2 for _, scores in stretches)
+    pairs = sum(scores.shape[1] * (1 - slips[np.ix_(who, who)]).sum() for who, scores in stretches)
+    return float(np.clip((disagreement + USUAL_SLIP_PAIRS * USUAL_SLIP) / (pairs + USUAL_SLIP_PAIRS), 0.1, 0.95))
 
 
 def _prior(prompt: Prompt) -> float:

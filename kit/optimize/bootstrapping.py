@@ -13,6 +13,7 @@ from kit.optimize.demos import Demo
 from kit.optimize.pool import Pool
 
 WAVE = 6
+FEWEST_PASSES = 6
 WANTED_PASSES = 16
 WANTED_A_PREDICTOR = 3
 TEACHER_LABELLED = 16
@@ -30,28 +31,30 @@ class Bootstrapper:
             raise KitError(f"The teacher has no predictor named {missing[0]}. Give a teacher built like the student.")
 
     def fill(self, allowance: int, *, thorough: bool) -> None:
-        """Unless `thorough`, one wave is enough for a lone predictor whose fields are all in the labels."""
+        """Unless `thorough`, a lone predictor whose fields are all in the labels needs only one wave that passes."""
         pool = self._pool
         tried: dict[bool, set[Demo]] = {True: set(), False: set()}
-        partial = True
-        prompts = self._prompts(partial)
+        labelled = True
+        prompts = self._prompts(labelled)
         thorough = thorough or len(pool.signatures) > 1 or not all(map(pool.labels_suffice, pool.signatures))
-        while not pool.runs or (thorough and self._wants_more(allowance)):
-            rows = self._next_rows(prompts, tried[partial], tried[not partial])
+        while not pool.runs or self._wants_more(allowance, thorough):
+            rows = self._next_rows(prompts, tried[labelled], tried[not labelled])
             if not rows:
                 return
             pool.add(list(zip(rows, self._run(prompts, rows), strict=True)))
-            tried[partial].update(rows)
+            tried[labelled].update(rows)
             if 3 * sum(row in rows for row, _ in pool.passes) < len(rows):
-                # Demos that lack a field help some models and mislead others, so a failing teacher tries the other way.
-                other = self._prompts(not partial)
+                # Labelled demos can mislead, above all when they lack a field, so a failing teacher tries without.
+                other = self._prompts(not labelled)
                 if other != prompts:
-                    partial, prompts = not partial, other
+                    labelled, prompts = not labelled, other
 
-    def _wants_more(self, allowance: int) -> bool:
+    def _wants_more(self, allowance: int, thorough: bool) -> bool:
         pool = self._pool
         spent = len(pool.runs)
-        if len(pool.passes) < WANTED_A_PREDICTOR:
+        if not thorough:
+            return not pool.passes and spent < 2 * WAVE
+        if len(pool.passes) < FEWEST_PASSES:
             return spent + WAVE <= allowance * HARD_SHARE
         shown = {tag for row, _ in pool.passes for tag in row.tags}
         lacking = len(pool.passes) < WANTED_PASSES or self._starved() or pool.coverage.labels - shown
@@ -60,12 +63,12 @@ class Bootstrapper:
     def _starved(self) -> set[str]:
         return {name for name, demos in self._pool.worked.items() if len(demos) < WANTED_A_PREDICTOR}
 
-    def _prompts(self, partial: bool) -> dict[str, Prompt]:
+    def _prompts(self, labelled: bool) -> dict[str, Prompt]:
         pool, prompts = self._pool, {}
         for name in pool.signatures.keys() - self._taught:
             complete = pool.labels_suffice(name)
             worked = [] if complete else pool.coverage.choose(pool.worked[name], TEACHER_WORKED)
-            count = TEACHER_LABELLED - len(worked) if complete or partial else 0
+            count = TEACHER_LABELLED - len(worked) if labelled or (complete and pool.passes) else 0
             prompts[name] = Prompt((*worked, *pool.coverage.choose(pool.labelled[name], count, given=worked)))
         return prompts
 

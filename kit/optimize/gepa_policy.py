@@ -70,7 +70,7 @@ class RacingGEPA(dspy.GEPA):
 
     def compile(self, student: dspy.Module, *, trainset: Any, teacher: Any = None, valset: Any = None) -> dspy.Module:
         policy = RacingPolicy(student, self.metric_fn, workers=self.num_threads, seed=self.seed or 0)
-        self.gepa_kwargs = {**self.gepa_kwargs, "val_evaluation_policy": policy}
+        self.gepa_kwargs: dict[str, Any] = {**self.gepa_kwargs, "val_evaluation_policy": policy}
         return super().compile(student, trainset=trainset, teacher=teacher, valset=valset)
 
 

@@ -22,8 +22,7 @@ from kit.optimize.race_history import History
 from kit.optimize.racing import Track
 
 ROWS_A_ROOT = 30  # The allowance grows as the square root of the validation rows,
-MOST_PASSES = 4.3  # but never past so many passes over them,
-MOST_ROWS = 1500
+MOST_PASSES = 4.3  # but never past so many passes over them.
 FEWEST_ROWS = 40
 WITH_INSTRUCTIONS = 1.25
 MOST_HELD_OUT = 200
@@ -56,8 +55,8 @@ class Race(Teleprompter):
     ) -> None:
         if threshold is not None and not 0 < threshold <= 1:
             raise KitError(f"threshold must be above 0 and at most 1, like the metric's scores, not {threshold}.")
-        if rows is not None and not FEWEST_ROWS <= rows <= 2 * MOST_ROWS:
-            raise KitError(f"rows must be from {FEWEST_ROWS} to {2 * MOST_ROWS}, not {rows}.")
+        if rows is not None and not FEWEST_ROWS <= rows < math.inf:
+            raise KitError(f"rows must be {FEWEST_ROWS} or more, to bootstrap and then score each opener, not {rows}.")
         self.metric, self.seed, self.workers, self.threshold = metric, seed, workers, threshold
         self.teacher_lm, self.reflection_lm, self.rows = teacher_lm, reflection_lm, rows
         self.history = History()
@@ -70,7 +69,7 @@ class Race(Teleprompter):
         if self.rows is not None:
             return int(self.rows)
         val_count = val_count or min(train_count // 2, MOST_HELD_OUT)
-        rows = max(FEWEST_ROWS, min(ROWS_A_ROOT * math.sqrt(val_count), MOST_PASSES * val_count, MOST_ROWS))
+        rows = max(FEWEST_ROWS, min(ROWS_A_ROOT * math.sqrt(val_count), MOST_PASSES * val_count))
         return round(rows * (WITH_INSTRUCTIONS if self.reflection_lm else 1))
 
     def compile(

@@ -28,7 +28,7 @@ class Track:
         self.field: list[Candidate] = []  # In order of entry, so the uncompiled program is first.
         self._student, self._rows, self._runner = student, rows, runner
         self._proposer, self._allowance = proposer, allowance
-        self._batch = max(SMALLEST_BATCH, allowance.rows // BATCHES)
+        self._batch = max(SMALLEST_BATCH, min(allowance.rows // BATCHES, len(rows) // 4))
         self._round = 1
 
     def race(self) -> None:

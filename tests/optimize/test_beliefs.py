@@ -1,0 +1,32 @@
+import dspy
+
+from kit.evaluation.rows import Row
+from kit.optimize.beliefs import Beliefs
+from kit.optimize.candidates import Candidate, Prompt
+from kit.optimize.demos import Demo
+
+DEMOS = [Demo(dspy.Example(question=str(n)), n, (), ()) for n in range(6)]
+
+
+def candidate(demos, scores):
+    rows = [Row(index, dspy.Example(), score=score, key="row") for index, score in enumerate(scores)]
+    return Candidate("", {"step": Prompt(tuple(DEMOS[n] for n in demos))}, rows)
+
+
+def test_a_perfect_score_on_a_few_easy_rows_does_not_beat_a_long_record():
+    proven = candidate([0, 1], [1] * 6 + [1, 1, 1, 0] * 10)
+    weak = candidate([2, 3], [1] * 6 + [1, 0, 0, 0] * 10)
+    lucky = candidate([4, 5], [1] * 6)
+    beliefs = Beliefs([proven, weak, lucky])
+    assert beliefs.estimate(proven) > beliefs.estimate(lucky) > beliefs.estimate(weak)
+    assert beliefs.promise(lucky, proven, 20) > beliefs.promise(weak, proven, 20)
+
+
+def test_a_harmful_demo_is_found_across_candidates_and_counts_against_unrun_ones():
+    good, bad = [1, 1, 1, 0] * 5, [1, 0, 0, 0] * 5
+    run = [candidate([0, 1], bad), candidate([0, 2], bad), candidate([1, 3], good), candidate([2, 3], good)]
+    with_it, without_it = candidate([0, 4], []), candidate([3, 4], [])
+    beliefs = Beliefs([*run, with_it, without_it])
+    worth = beliefs.demo_worth("step")
+    assert min(worth, key=worth.get) is DEMOS[0]
+    assert beliefs.estimate(with_it) < beliefs.estimate(without_it)
