@@ -107,12 +107,12 @@ def _around_call(predictor: dspy.Predict, kwargs: dict[str, Any]) -> AbstractCon
         return None
     if predictor.signature.__module__ == "dspy.predict.refine":  # Refine's own critic is not the user's to tune.
         return None
-    passes_demos = "demos" in kwargs
+    passes = "demos" in kwargs, "signature" in kwargs
     while True:
         signature = dspy.ensure_signature(kwargs["signature"]) if "signature" in kwargs else predictor.signature
         node = scope.node()
         holder = functools.partial(scope.holder, predictor, node)
-        prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, passes_demos)
+        prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, *passes)
         slot = scope.bind(predictor, prompt, kwargs)
         if scope.journal:
             inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}

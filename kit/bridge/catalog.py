@@ -80,9 +80,9 @@ class FrozenCatalog(Catalog):
         slot = _choose(candidates, sighting)
         if slot is None:
             self._admit_untuned(sighting)
-        elif slot.types is not None and (types := field_types(sighting.signature)) != slot.types:
-            name = next(name for name in types if types[name] != slot.types.get(name))
-            raise mismatch(f"Field {name} of {slot.name} was {slot.types.get(name)} and is now {types[name]}.")
+        elif slot.types and (name := slot.retyped_field(sighting)):
+            now = field_types(sighting.signature)[name]
+            raise mismatch(f"Field {name} of {slot.name} was {slot.types.get(name)} and is now {now}.")
         return slot
 
     def _admit_untuned(self, sighting: Sighting) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,11 @@ def called_as(function: Any, modules: Sequence[dspy.Module]) -> str:
     start = start or " ".join(dict.fromkeys(map(_call_site, frames))) or "call"
     # BestOfN and Refine call a copy of the module that they hold.
     return start + "".join(_search(_children(owner), inner) or ".copy" for owner, inner in pairwise(modules))
+
+
+def is_call_site(holder: str) -> bool:
+    """Whether nothing lasting was found to hold the predictor."""
+    return re.match(r"[\w<>]+\+\d", holder) is not None
 
 
 def _search(roots: Named, target: Any) -> str | None:

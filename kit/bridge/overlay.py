@@ -1,6 +1,7 @@
 """A store that reads from the user's and keeps every write to itself."""
 
 import asyncio
+import sys
 from collections.abc import Iterable
 from contextvars import Context
 from typing import Any
@@ -30,7 +31,7 @@ class OverlayStore(BaseStore):
             return self._own.batch([op])[0] if (op.namespace, op.key) in self._shadowed else self._read(op)
         if not self._shadowed:
             return self._read(op)
-        wide: Any = op._replace(offset=0, limit=op.offset + op.limit + len(self._shadowed))
+        wide: Any = op._replace(offset=0, limit=min(op.offset + op.limit + len(self._shadowed), sys.maxsize))
         own: Any = self._own.batch([wide])[0]
         merged: list[Any]
         if isinstance(op, ListNamespacesOp):

@@ -10,6 +10,8 @@ from typing import Any
 
 import dspy
 
+from kit.bridge.holders import is_call_site
+
 Signature = type[dspy.Signature]
 
 
@@ -22,6 +24,7 @@ class Sighting:
     demos: list[Any]
     find_holder: Callable[[], str]
     passes_demos: bool = False
+    passes_signature: bool = False
     _holder: str | None = None
 
     def __post_init__(self) -> None:
@@ -44,7 +47,7 @@ class Slot:
     holder: str
     instructions: str | None
     types: dict[str, str] | None
-    rebuilt: bool = False  # Its signature is made anew on each call, so the instructions may vary unseen.
+    rebuilt: bool = False  # Its signature is made anew on each call, so its wording and choices may vary unseen.
     keeps_demos: bool = False  # Its own demos vary by row; tuned ones go before them.
     name: str = ""
     source: Sighting | None = None
@@ -60,6 +63,7 @@ class Slot:
             sighting.holder,
             signature.instructions,
             field_types(signature),
+            rebuilt=sighting.passes_signature or is_call_site(sighting.holder),
             keeps_demos=sighting.passes_demos,
             name=sighting.base,
             source=sighting,
@@ -82,6 +86,14 @@ class Slot:
                 self.types = None
         if sighting.passes_demos or sighting.demos != self.source.demos:
             self.keeps_demos = True
+
+    def retyped_field(self, sighting: Sighting) -> str | None:
+        """A field whose type is not what it was."""
+        types = field_types(sighting.signature)
+        if self.types is None or types == self.types:
+            return None
+        changed = (name for name in types if types[name] != self.types.get(name))
+        return next((name for name in changed if not (self.rebuilt and "Literal[" in types[name])), None)
 
     def usable(self, demos: Iterable[Any]) -> list[dict[str, Any]]:
         """The demos as the model sees them: DSPy drops those that lack every input or every output."""

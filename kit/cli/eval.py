@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import kit
     from kit.evaluation.evaluate import Interrupted
+    from kit.evaluation.export import writable
     from kit.files import check_writable
 
     task = options.task(args)
@@ -32,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
     files |= {"export_chats": args.export_chats, "append_regressions": args.append_failures}
     for path in filter(None, files.values()):
         check_writable(path)
+    for path in filter(None, (args.export, args.append_failures)):
+        writable(path)
     kit.track()
     report = kit.evaluate(
         program,

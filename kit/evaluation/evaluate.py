@@ -13,6 +13,7 @@ from kit import tracking
 from kit.bridge.discovery import THREAD_MEND, inputs_of
 from kit.bridge.program import GraphProgram, as_program
 from kit.errors import Halt, KitError, halts_as_errors
+from kit.evaluation.graders import check_labels
 from kit.evaluation.logbook import log_report, repeatable
 from kit.evaluation.metric import Metric
 from kit.evaluation.report import Report
@@ -51,6 +52,7 @@ def evaluate(
     keeps every prompt and reply for `report.export_chats`. `options` are those of `GraphProgram`.
     """
     rows = checked_examples(examples, "examples")
+    check_labels(metric, rows)
     check_counts(trials=trials, workers=workers)
     is_module = isinstance(subject, dspy.Module) and not isinstance(subject, GraphProgram)
     program = subject if is_module else as_program(subject, on_interrupt=on_interrupt, **options)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from kit.models.usage import format_dollars
+
 
 class Estimate(NamedTuple):
     score: float
@@ -15,17 +17,10 @@ class Estimate(NamedTuple):
 
 def cost(amounts: Mapping[str, float | None], calls_format: str = ",.1f") -> str:
     calls, tokens, dollars = amounts["calls"], amounts["tokens"], amounts["dollars"]
-    return ", ".join(
-        (
-            "unknown calls" if calls is None else f"{calls:{calls_format}} calls",
-            "unknown tokens" if tokens is None else f"{tokens:,.0f} tokens",
-            "unknown price"
-            if dollars is None
-            else f"${dollars:,.2f}"
-            if dollars >= 1
-            else f"${round(dollars, 6):f}".rstrip("0").rstrip("."),
-        )
-    )
+    counted = "tokens unknown" if tokens is None else f"{tokens:,.0f} tokens"
+    # One row often costs a small fraction of a cent.
+    price = f"${dollars:.6f}" if dollars and dollars < 0.01 else format_dollars(dollars)
+    return f"{calls or 0:{calls_format}} calls, {counted}, {price}"
 
 
 def columns(lines: Iterable[tuple[str, Any]]) -> str:

@@ -14,6 +14,7 @@ from kit.bridge.program import GraphProgram, as_program
 from kit.errors import KitError, halts_as_errors
 from kit.evaluation.comparison import compare
 from kit.evaluation.evaluate import Interrupted, check_counts, evaluate
+from kit.evaluation.graders import check_labels
 from kit.evaluation.logbook import repeatable
 from kit.evaluation.metric import Metric
 from kit.evaluation.report import Report
@@ -65,6 +66,8 @@ def compile(
     workers = workers or suggested_workers(dspy.settings.lm)
     search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, teacher_lm, reflection_lm, checks))
     splits = separate(train, val, test, cut_val=test is None or optimizers.uses_val(search.optimizer), seed=seed)
+    for rows in splits:
+        check_labels(metric, rows)
     student = as_program(graph, on_interrupt=on_interrupt, **options).reopened()
     params = repeatable(student, metric) | {"optimizer": type(search.optimizer).__name__.strip("_"), "seed": seed}
     params |= {f"{split}_hash": data_hash(rows) for split, rows in splits._asdict().items()}

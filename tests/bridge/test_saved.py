@@ -127,3 +127,14 @@ def test_a_loaded_program_can_be_compiled_further(saved):
     result = kit.compile(loaded.graph, lambda e, p: True, train=rows(4), test=rows(1, 9), optimizer="labeled")
     [predictor] = result.program.saved().predictors
     assert predictor.instructions == "tuned0" and len(predictor.demos) == 4
+
+
+def test_choices_made_for_each_call_may_differ_from_the_only_one_seen(lm):
+    predictor = dspy.Predict("question -> answer")
+
+    def choose(state):
+        signature = predictor.signature.with_updated_fields("answer", type_=Literal[state["question"], "other"])
+        return predictor(question=state["question"], signature=signature).toDict()
+
+    program = kit.GraphProgram(chain(choose)).discover(rows(1, 1))
+    assert program.graph.invoke({"question": "new"})["answer"] == "new"
