@@ -30,7 +30,7 @@ _streamed: ContextVar[list[Call] | None] = ContextVar("kit_streamed_call", defau
 
 
 class LangChainSpans(BaseCallbackHandler):
-    """Keeps no span in the context, since LangChain may start and end a run in different tasks or inside a generator."""
+    """Keeps no span in the context, since a run may start and end in different tasks, or inside a generator."""
 
     run_inline = True
 

@@ -31,6 +31,8 @@ def record_usage(span: Span, call: Call) -> None:
         tokens = {"input_tokens": call.input_tokens, "output_tokens": call.output_tokens}
         tokens["total_tokens"] = call.input_tokens + call.output_tokens
     cost = {} if call.dollars is None else {"total_cost": call.dollars}
+    if call.dollars is not None and call.input_dollars is not None:
+        cost |= {"input_cost": call.input_dollars, "output_cost": call.dollars - call.input_dollars}
     figures = {"kit.replayed": tokens | cost} if call.replayed else {TOKENS: tokens, COST: cost}
     for key, amounts in figures.items():
         if amounts or call.replayed:

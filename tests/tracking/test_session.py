@@ -147,11 +147,15 @@ def test_a_folder_that_cannot_hold_a_store_is_named(tmp_path):
     assert not tracking.is_tracking()
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can write to a read-only folder")
-def test_a_read_only_folder_is_named(tmp_path):
+def test_a_read_only_folder_is_named(traces, tmp_path):
     (tmp_path / "locked").mkdir(mode=0o555)
-    with pytest.raises(KitError, match=r"Cannot keep runs in .*locked: Permission denied"):
-        tracking.track("locked")
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Root can write anywhere.
+    try:
+        with pytest.raises(KitError, match=r"Cannot keep runs in .*locked: Permission denied"):
+            tracking.track(tmp_path / "locked")
+    finally:
+        os.seteuid(user)
 
 
 def test_the_tracking_uri_wins_and_a_bad_one_is_named(traces, tmp_path, monkeypatch):

@@ -60,7 +60,9 @@ def test_a_browser_sees_the_run_and_a_trace(url):
         page.get_by_text("tiny-model", exact=True).first.dispatch_event("click")
         page.get_by_text("Your input fields are").first.wait_for()
         page.screenshot(path="trace.png")
-        assert "Ada Lovelace" in page.get_by_role("dialog").last.inner_text()
+        shown = page.get_by_role("dialog").last.inner_text()
+        assert "Ada Lovelace" in shown
+        assert "$" in shown
     assert elsewhere == []
 
 
