@@ -1,0 +1,67 @@
+"""A help desk, graded on the reply that it sends: kit compile evals/tickets.py
+
+kit run evals/tickets.py -i ticket="I was charged twice." pauses for approval, then appends to .kit/outbox.jsonl.
+"""
+
+import random
+import re
+from pathlib import Path
+
+import dspy
+
+import kit
+from evals.ticket_texts import TICKETS
+from graphs.tickets import build
+from kit.bridge.outcome import outcome_of
+from kit.evaluation.export import append_rows
+from kit.runtime.tools import effect_key
+from programs.ticket_rules import NO_OBJECTION, POLICIES, URGENT
+
+PER_CATEGORY = {"train": slice(0, 5), "val": slice(5, 8), "test": slice(8, 12)}
+PERIOD = re.compile(r"\d+ (?:day|hour)")
+
+
+def deliver(text: str) -> str:
+    append_rows(Path(".kit/outbox.jsonl"), [{"key": effect_key(), "text": text}])
+    return text
+
+
+def labelled(ticket: str, category: str, number: int) -> dict[str, str]:
+    """A row with a demo for each predictor: the category, a good reply, and the review of a good or a bad draft."""
+    if category == URGENT:
+        return {"ticket": ticket, "category": category}
+    policy = POLICIES[category]
+    reply = f"Sorry about that. {policy}"
+    flawed = [
+        ("Sorry about that. We will look into it.", "policy missing"),
+        (re.sub(r"\d+", "99", reply), "wrong number"),
+        (f"That is your own fault. {policy}", "rude"),
+    ]
+    draft, objection = flawed[number // 3 % 3] if number % 3 == 2 else (reply, NO_OBJECTION)
+    drafting = {"policy": policy, "fault": NO_OBJECTION, "reply": reply}
+    return {"ticket": ticket, "category": category, **drafting, "draft": draft, "objection": objection}
+
+
+def rows(part: slice) -> list[dspy.Example]:
+    rng = random.Random(0)
+    pairs = [(ticket, name) for name, texts in TICKETS.items() for ticket in rng.sample(texts, len(texts))[part]]
+    return kit.examples((labelled(*pair, number) for number, pair in enumerate(pairs)), inputs="ticket")
+
+
+def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Prediction:
+    """An urgent ticket goes straight to a person. Any other gets one reply, with its policy's period and no other."""
+    sent = [call.args["text"] for call in outcome_of(prediction).tool_calls]
+    if example.category == URGENT:
+        passed, wanted = prediction.status == "escalated: urgent", "go straight to a person"
+    else:
+        policy = POLICIES[example.category]
+        passed = [set(PERIOD.findall(text)) for text in sent] == [set(PERIOD.findall(policy))]
+        wanted = f"get one reply that says: {policy}"
+    return dspy.Prediction(
+        score=passed, feedback=f"It ended as {prediction.status!r}, sent {sent}, and should {wanted}"
+    )
+
+
+graph = build(deliver, checkpointer=kit.checkpointer(".kit/threads.db"))
+splits = {name: rows(part) for name, part in PER_CATEGORY.items()}
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **splits)
