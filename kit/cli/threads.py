@@ -12,6 +12,7 @@ from kit.cli.threads_output import plain, show_replay, show_thread, table, when
 from kit.errors import KitError
 
 if TYPE_CHECKING:
+    from kit.runtime.checkpoints import Checkpointer
     from kit.runtime.threads import Threads
 
 Verb = Callable[[argparse.Namespace, "Threads"], int]
@@ -78,14 +79,19 @@ def run(args: argparse.Namespace) -> int:
     return _list(args) if args.verb == "list" else args.run_verb(args, open_threads(args, options.task(args)))
 
 
-def _list(args: argparse.Namespace) -> int:
-    from kit.evaluation.scripts import load_task
+def _saver(args: argparse.Namespace) -> "Checkpointer":
     from kit.runtime.checkpoints import DEFAULT_PATH, checkpointer
+
+    if args.db or not args.task:
+        return checkpointer(args.db or DEFAULT_PATH)  # Without importing DSPy or the user's code.
+    from kit.evaluation.scripts import load_task
     from kit.runtime.threads import saver_for
 
-    saver = (
-        saver_for(load_task(args.task).graph) if args.task and not args.db else checkpointer(args.db or DEFAULT_PATH)
-    )
+    return saver_for(load_task(args.task).graph)
+
+
+def _list(args: argparse.Namespace) -> int:
+    saver = _saver(args)
     found = [thread for thread in saver.index.summaries() if args.status in (None, thread.status)]
     shown = found[: args.limit]
     rows = [(thread.id, thread.status, when(thread.updated), thread.program or "untuned") for thread in shown]

@@ -1,9 +1,9 @@
 """What the checkpointer needs of LangGraph beyond its public names."""
 
 import functools
-import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._config import ensure_config
@@ -25,6 +25,7 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.constants import START
 from langgraph.graph.message import _add_messages_indexed
 from langgraph.pregel import Pregel
+from langgraph.pregel._executor import BackgroundExecutor
 from langgraph.pregel._messages import _messages_delta_reducer
 
 __all__ = ["NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
@@ -33,6 +34,31 @@ __all__ = ["NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
 def wrap_graph_method(name: str, wrap: Callable[[Any], Any]) -> None:
     original = getattr(Pregel, name)
     setattr(Pregel, name, functools.wraps(original)(wrap(original)))
+
+
+def store_in_line(applies: Callable[[dict[str, Any]], bool]) -> None:
+    """Under `sync` durability the loop waits for its writes anyway, so spare them the trip to another thread.
+
+    An update is then also stored before it is streamed.
+    """
+    submit = BackgroundExecutor.submit
+    position_of_config = {"put_writes": 0, "_put_checkpoint_after_previous": 2}
+
+    @functools.wraps(submit)
+    def submit_or_call(self: BackgroundExecutor, function: Any, *args: Any, **options: Any) -> Future[Any]:
+        position = position_of_config.get(getattr(function, "__name__", ""))
+        settings = {} if position is None else args[position]["configurable"]
+        if settings.get(CONFIG_KEY_DURABILITY) != "sync" or not applies(settings):
+            return submit(self, function, *args, **options)
+        future: Future[Any] = Future()
+        try:
+            future.set_result(function(*args))
+        except Exception as error:
+            future.set_exception(error)
+            self.tasks[future] = (False, True)  # Raised when the run ends, like that of any background write.
+        return future
+
+    BackgroundExecutor.submit = submit_or_call  # type: ignore[method-assign, assignment]
 
 
 def outermost_config(graph: Pregel, config: RunnableConfig | None) -> RunnableConfig | None:
@@ -93,7 +119,7 @@ def issue_ids_after(checkpoint_id: str) -> None:
 
 def time_of(checkpoint_id: str) -> float:
     ticks_at_unix_epoch = 0x01B21DD213814000
-    return (checkpoint_ids.UUID(str(uuid.UUID(checkpoint_id))).time - ticks_at_unix_epoch) / 1e7
+    return (checkpoint_ids.UUID(checkpoint_id).time - ticks_at_unix_epoch) / 1e7
 
 
 class AddMessagesDelta(DeltaChannel):
@@ -101,7 +127,7 @@ class AddMessagesDelta(DeltaChannel):
 
     def __init__(self, reducer: Any = None, typ: Any = None, *, snapshot_frequency: int = 100) -> None:
         # LangGraph gives strings and tuples lasting ids only for this reducer, and then calls its indexed form.
-        super().__init__(_messages_delta_reducer, typ, snapshot_frequency=snapshot_frequency)
+        super().__init__(cast(Any, _messages_delta_reducer), typ, snapshot_frequency=snapshot_frequency)
         self._indexed_reducer = _add_each
 
 

@@ -26,8 +26,8 @@ from kit.runtime.answers import UNKNOWN_EFFECT
 from kit.runtime.checkpoints import Checkpointer, ThreadConflict, checkpointer, upkeep
 from kit.runtime.checkpoints.extract import address
 from kit.runtime.checkpoints.index import STATUSES, ThreadSummary
-from kit.runtime.threads_requests import Request, choose
-from kit.runtime.tools import settle, unknown_effects
+from kit.runtime.threads_requests import Request, choose, requests_of
+from kit.runtime.tools import settle
 
 Watcher = Callable[[tuple[str, ...], str, Any], None]
 SHORT_ID = 8
@@ -84,14 +84,9 @@ class Threads:
     def get(self, thread_id: str) -> Thread:
         summary = self._summary(thread_id)
         state = self.graph.get_state(address(thread_id))
-        waiting = {pause.id: Request.of(pause, task.name) for task in state.tasks for pause in task.interrupts}
-        if summary.status != "running":
-            for effect in unknown_effects(self.saver, thread_id):
-                # A crash during an approved call leaves its approval on show, though it has been answered.
-                waiting.pop(self.saver.records.get(thread_id, f"effect:{effect['key']}")["request"], None)
-                waiting.setdefault(effect["id"], Request(effect["id"], UNKNOWN_EFFECT, None, effect))
+        waiting = [] if summary.status in ("running", "done") else requests_of(self.saver, thread_id, state.tasks)
         error = next((f"{task.name}: {task.error}" for task in state.tasks if task.error), None)
-        return Thread(**vars(summary), values=state.values, next=state.next, waiting=[*waiting.values()], error=error)
+        return Thread(**vars(summary), values=state.values, next=state.next, waiting=waiting, error=error)
 
     def request(self, thread_id: str, prefix: str | None = None) -> Request:
         """The one request that is waiting, or the one whose id starts with `prefix`."""

@@ -1,12 +1,15 @@
 """What a paused thread asks, and the answer that approves, rejects or edits each kind of request."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from langgraph.types import Interrupt
+from langgraph.types import Interrupt, PregelTask
 
 from kit.errors import KitError
 from kit.runtime.answers import APPROVAL, UNKNOWN_EFFECT, is_request
+from kit.runtime.checkpoints import Checkpointer
+from kit.runtime.tools import unknown_effects
 
 REVIEW = "review"  # LangChain's HumanInTheLoopMiddleware.
 QUESTION = "question"  # Any other call of `interrupt`.
@@ -58,6 +61,15 @@ class Request:
 
     def _decisions(self, decision: dict[str, Any]) -> dict[str, Any]:
         return {"decisions": [decision for _ in self.value["action_requests"]]}
+
+
+def requests_of(saver: Checkpointer, thread_id: str, tasks: Iterable[PregelTask]) -> list[Request]:
+    requests = {pause.id: Request.of(pause, task.name) for task in tasks for pause in task.interrupts}
+    # A pause stays on show until its node finishes, so after a crash the tools' records say what is still open.
+    answered = {record["request"] for _, record in saver.records.items(thread_id, "effect:")}
+    still_open = [asked for asked in requests.values() if asked.kind != UNKNOWN_EFFECT and asked.id not in answered]
+    unknown = [Request(effect["id"], UNKNOWN_EFFECT, None, effect) for effect in unknown_effects(saver, thread_id)]
+    return still_open + unknown
 
 
 def choose(requests: list[Request], prefix: str | None, thread_id: str) -> Request:

@@ -1,6 +1,7 @@
 """Stored bytes back into values. Only data classes are built: no function that a file names is ever called."""
 
 import dataclasses
+from collections import Counter, OrderedDict, defaultdict
 from datetime import datetime
 from enum import Enum
 from importlib import import_module
@@ -13,7 +14,7 @@ from pydantic import BaseModel, SecretBytes, SecretStr
 
 from kit.private.langgraph_threads import SAFE_TYPES, DeltaSnapshot
 from kit.runtime.checkpoints.classes import find_class
-from kit.runtime.checkpoints.encoding import NEEDS_VALIDATION, is_example
+from kit.runtime.checkpoints.encoding import FACTORIES, NEEDS_VALIDATION, is_example
 from kit.runtime.checkpoints.errors import StorageError
 
 _STRICT = stock.JsonPlusSerializer(allowed_msgpack_modules=None)
@@ -47,11 +48,9 @@ def _extension(code: int, data: bytes) -> Any:
     if code == stock.EXT_NUMPY_ARRAY:
         return _STRICT.loads_typed(("msgpack", ormsgpack.packb(ormsgpack.Ext(code, data))))
     module, name, payload, *rest = decode(data)
-    extras = rest[0] if rest else {}
+    extras: Any = rest[0] if rest else {}
     if code == stock.EXT_PYDANTIC_V2:
         return _model(find_class(module, name), payload, extras)
-    if (module, name) == ("builtins", "tuple"):
-        return tuple(payload)
     if (module, name) in SAFE_TYPES:
         return _standard(getattr(import_module(module), name), code, payload)
     return _data_object(find_class(module, name), payload, extras)
@@ -77,12 +76,14 @@ def _model(cls: type, fields: Any, fields_set: list[str] | str) -> BaseModel:
 
 
 def _data_object(cls: Any, payload: Any, extras: dict[str, Any]) -> Any:
-    if issubclass(cls, Enum) or cls in (SecretStr, SecretBytes):
+    if issubclass(cls, Enum) or cls in (tuple, dict, Counter, OrderedDict, SecretStr, SecretBytes):
         return cls(payload)
+    if cls is defaultdict:
+        return defaultdict(FACTORIES[extras["factory"]], payload[1])
     if dataclasses.is_dataclass(cls):
         return _dataclass(cls, payload | extras)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return cls._make((cls._field_defaults | payload)[name] for name in cls._fields)  # type: ignore[attr-defined]
+        return cls._make((cls._field_defaults | payload)[name] for name in cls._fields)
     if is_example(cls):
         example = cls.from_completions(extras["completions"]) if "completions" in extras else cls()
         for key, value in payload.items():

@@ -3,7 +3,8 @@
 import dataclasses
 import re
 import sys
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -17,15 +18,18 @@ from kit.runtime.checkpoints.classes import name_of
 from kit.runtime.checkpoints.errors import Unstorable
 
 _OPTIONS = (
-    ormsgpack.OPT_NON_STR_KEYS
-    | ormsgpack.OPT_PASSTHROUGH_DATACLASS
+    ormsgpack.OPT_PASSTHROUGH_DATACLASS
     | ormsgpack.OPT_PASSTHROUGH_DATETIME
     | ormsgpack.OPT_PASSTHROUGH_ENUM
+    | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_TUPLE
     | ormsgpack.OPT_PASSTHROUGH_UUID
     | ormsgpack.OPT_REPLACE_SURROGATES
 )
 _DEEPEST = 64
+_TOO_DEEP = f"it contains itself, or objects nested more than {_DEEPEST} deep"
+_BASES: dict[type, Any] = {dict: dict, list: list, str: str.__str__, int: int.__int__, float: float.__float__}
+FACTORIES = {factory.__name__: factory for factory in (*_BASES, set)}
 NEEDS_VALIDATION = "model_validate_json"
 
 
@@ -36,22 +40,50 @@ class Boxed:
         self.value = value
 
 
+class _Pairs:
+    """A dict whose keys the packer would turn into text, such as enums and dates."""
+
+    def __init__(self, pairs: list[list[Any]]) -> None:
+        self.pairs = pairs
+
+
 def encode(value: Any, depth: int = 0) -> bytes:
     if depth > _DEEPEST:
-        raise Unstorable(f"it contains itself, or objects nested more than {_DEEPEST} deep")
+        raise Unstorable(_TOO_DEEP)
     failures: list[Unstorable] = []
+    extended: dict[int, tuple[Any, Any]] = {}  # So that a second attempt does not encode nested objects again.
 
     def extend(item: Any) -> Any:
         try:
-            return _extension(item, depth + 1)
+            if id(item) not in extended:
+                extended[id(item)] = item, _with_plain_keys(_extension(item, depth + 1))
+            return extended[id(item)][1]
         except Unstorable as failure:
             failures.append(failure)  # The packer replaces what is raised here with an error of its own.
             raise
 
+    with suppress(ormsgpack.MsgpackEncodeError):
+        return ormsgpack.packb(value, default=extend, option=_OPTIONS)  # Nearly every key is text.
     try:
-        return ormsgpack.packb(value, default=extend, option=_OPTIONS)
+        if not failures:
+            return ormsgpack.packb(
+                _with_plain_keys(value), default=extend, option=_OPTIONS | ormsgpack.OPT_NON_STR_KEYS
+            )
     except ormsgpack.MsgpackEncodeError as error:
-        raise (failures[0] if failures else Unstorable(str(error))) from None
+        failures.append(Unstorable(str(error)))
+    except RecursionError:
+        failures.append(Unstorable(_TOO_DEEP))
+    raise failures[0] from None
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if type(value) is list:
+        return [_with_plain_keys(item) for item in value]
+    if type(value) is not dict:
+        return value
+    if all(key is None or type(key) in (str, int, float, bool, bytes) for key in value):
+        return {key: _with_plain_keys(item) for key, item in value.items()}
+    return _Pairs([[key, item] for key, item in value.items()])
 
 
 def _extension(value: Any, depth: int) -> Any:
@@ -59,6 +91,8 @@ def _extension(value: Any, depth: int) -> Any:
         return ormsgpack.Ext(stock.EXT_PYDANTIC_V2, _model(value, depth))
     if isinstance(value, Boxed):
         return value.value
+    if isinstance(value, _Pairs):
+        return ormsgpack.Ext(stock.EXT_CONSTRUCTOR_SINGLE_ARG, encode(["builtins", "dict", value.pairs], depth))
     if type(value) is tuple and value and isinstance(value[0], Interrupt):
         return list(value)  # As a stock saver stores it, so that one reads a paused thread with no warning.
     if isinstance(value, DeltaSnapshot):
@@ -91,6 +125,10 @@ def _model(model: BaseModel, depth: int) -> bytes:
 def _composite(value: Any) -> tuple[Any, ...] | None:
     if type(value) in (tuple, set, frozenset):
         return stock.EXT_CONSTRUCTOR_SINGLE_ARG, list(value)
+    if type(value) in (Counter, OrderedDict):
+        return stock.EXT_CONSTRUCTOR_SINGLE_ARG, dict(value)
+    if type(value) is defaultdict and (factory := value.default_factory) and factory in FACTORIES.values():
+        return stock.EXT_CONSTRUCTOR_POS_ARGS, [None, dict(value)], {"factory": factory.__name__}
     if type(value) is deque:
         return stock.EXT_CONSTRUCTOR_POS_ARGS, [list(value), value.maxlen]
     if isinstance(value, Enum):
@@ -128,6 +166,8 @@ def _leaf(value: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.number | numpy.bool_):
         return value.item()
+    if base := next((base for base in _BASES if isinstance(value, base)), None):
+        return _BASES[base](value)
     is_array = numpy and cls is numpy.ndarray and not value.dtype.hasobject
     is_known = cls in (re.Pattern, SecretStr, SecretBytes) or (cls.__module__, cls.__name__) in SAFE_TYPES
     if is_array or is_known or isinstance(value, BaseException):

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
 
-FOLDED: Any = "kit_folded"  # Marks the parent that stands for a dropped history. It is no state to go back to.
+FOLDED = "kit_folded"  # Marks the parent that stands for a dropped history. It is no state to go back to.
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Extract:
     def write_to(self, saver: BaseCheckpointSaver, thread_id: str, **configurable: Any) -> None:
         for saved in self.checkpoints:
             namespace = saved.config["configurable"]["checkpoint_ns"]
-            parent = saved.parent_config and saved.parent_config["configurable"]["checkpoint_id"]
+            parent = saved.parent_config["configurable"]["checkpoint_id"] if saved.parent_config else None
             config = address(thread_id, namespace, parent, **configurable)
             saver.put(config, saved.checkpoint, saved.metadata, saved.checkpoint["channel_versions"])
             config = address(thread_id, namespace, saved.checkpoint["id"], **configurable)
@@ -43,9 +43,9 @@ class Extract:
 
 
 def address(thread_id: str, namespace: str = "", checkpoint_id: str | None = None, **more: Any) -> RunnableConfig:
-    return {
-        "configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id, **more}
-    }
+    # With the key present, even as None, LangGraph shows a step as it began and not as it stands.
+    pinned = {"checkpoint_id": checkpoint_id} if checkpoint_id else {}
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, **pinned, **more}}
 
 
 def _ancestry(saver: BaseCheckpointSaver, saved: CheckpointTuple) -> CheckpointTuple | None:
@@ -57,7 +57,7 @@ def _ancestry(saver: BaseCheckpointSaver, saved: CheckpointTuple) -> CheckpointT
         return None
     histories = saver.get_delta_channel_history(config=saved.config, channels=channels)
     seeds = {name: history["seed"] for name, history in histories.items() if "seed" in history}
-    parent = empty_checkpoint()
+    parent: Any = empty_checkpoint()
     parent.update(
         v=saved.checkpoint["v"],
         id=saved.parent_config["configurable"]["checkpoint_id"],
@@ -66,4 +66,5 @@ def _ancestry(saver: BaseCheckpointSaver, saved: CheckpointTuple) -> CheckpointT
         channel_versions={name: saver.get_next_version(None, None) for name in seeds},
     )
     writes = [("pruned", channel, value) for history in histories.values() for _, channel, value in history["writes"]]
-    return CheckpointTuple(saved.parent_config, parent, {"step": -2, FOLDED: True}, None, writes)
+    metadata: Any = {"step": -2, FOLDED: True}
+    return CheckpointTuple(saved.parent_config, parent, metadata, None, writes)

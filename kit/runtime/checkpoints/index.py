@@ -1,28 +1,40 @@
 """One row a thread: its version, which makes every write a compare and swap, and what a listing shows."""
 
+import itertools
 import uuid
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from kit.private.langgraph_threads import has_next_step, time_of
 from kit.runtime.checkpoints.errors import ThreadConflict, Unstorable
 
 if TYPE_CHECKING:
-    from langgraph.checkpoint.base import Checkpoint
-
     from kit.runtime.checkpoints.saver import Checkpointer
 
 WRITER = "__kit_writer"
 STATUSES = ("running", "waiting", "failed", "stopped", "done")
 
-_HAS_WRITE = """EXISTS (SELECT 1 FROM {writes} w WHERE w.thread_id = t.thread_id AND w.checkpoint_ns = ''
-    AND w.checkpoint_id = t.head AND w.channel = '{channel}')"""
+_writes = itertools.count()
+# Hops along the index from one id to the next, so its cost follows the threads and not their checkpoints.
+_EVERY_ID = """SELECT MIN(thread_id) FROM checkpoints
+    UNION ALL SELECT (SELECT MIN(thread_id) FROM checkpoints WHERE thread_id > id) FROM ids WHERE id IS NOT NULL"""
+_SUMMARIES = """WITH RECURSIVE ids(id) AS ({ids}), heads AS MATERIALIZED (
+        SELECT id, (SELECT MAX(checkpoint_id) FROM checkpoints WHERE thread_id = id AND checkpoint_ns = '') AS latest
+        FROM ids)
+    SELECT id, latest, program, CASE WHEN head = latest THEN unfinished END, {paused}, {failed}
+    FROM heads LEFT JOIN kit_threads ON thread_id = id WHERE latest IS NOT NULL ORDER BY latest DESC"""
+_HAS_WRITE = """EXISTS (SELECT 1 FROM {writes} w
+    WHERE w.thread_id = id AND w.checkpoint_ns = '' AND w.checkpoint_id = latest AND w.channel = '{channel}')"""
 _ADVANCE = """UPDATE kit_threads SET writer = ?, stamp = ?, program = ?
     WHERE thread_id = ? AND (writer = ? OR stamp = ?)"""
 _BEGIN = "INSERT INTO kit_threads (writer, stamp, program, thread_id) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
-_ADOPT = """INSERT INTO kit_threads (thread_id, writer, stamp, head)
-    SELECT thread_id, '', '', MAX(checkpoint_id) FROM checkpoints WHERE checkpoint_ns = '' GROUP BY thread_id"""
+_ADOPT = "INSERT INTO kit_threads (thread_id, writer, stamp) SELECT DISTINCT thread_id, '', '' FROM checkpoints"
 
 
 @dataclass(eq=False)
@@ -35,6 +47,7 @@ class Writer:
     program: str | None
     has_written: bool = False
     unstorable: Unstorable | None = None
+    message_logs: dict[str, Any] = field(default_factory=dict)  # The `kit.Messages` channels of the run's graph.
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class Index:
 
     def advance(self, writer: Writer) -> None:
         """Within a transaction: take the thread for this write, or refuse it."""
-        mark = (writer.id, uuid.uuid4().hex, writer.program, writer.thread_id)
+        mark = (writer.id, f"{writer.id}-{next(_writes)}", writer.program, writer.thread_id)
         if self._saver.execute(_ADVANCE, *mark, writer.id, writer.stamp):
             return
         is_new = writer.stamp is None and not writer.has_written  # Otherwise a missing row means a deleted thread.
@@ -82,30 +95,37 @@ class Index:
         update = "UPDATE kit_threads SET head = ?, unfinished = ? WHERE thread_id = ?"
         self._saver.execute(update, checkpoint["id"], int(has_next_step(checkpoint)), thread_id)
 
+    def note_writes(self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str) -> None:
+        """A node that pauses has got past its earlier error, which would otherwise keep the thread listed as failed."""
+        if [channel for channel, _ in writes if channel in (INTERRUPT, ERROR)] == [INTERRUPT]:
+            place = config["configurable"]
+            self._saver.execute(
+                f"DELETE FROM {self._saver.writes_table} WHERE thread_id = ? AND checkpoint_ns = '' "
+                "AND checkpoint_id = ? AND task_id = ? AND channel = ?",
+                *(place["thread_id"], place["checkpoint_id"], task_id, ERROR),
+            )
+
     def summaries(self, thread_id: str | None = None) -> list[ThreadSummary]:
-        """Every thread, or just one, latest first. No checkpoint is opened."""
+        """Every thread, or just one, latest first. No checkpoint is opened, unless a stock saver wrote it."""
+        ids, parameters = (_EVERY_ID, ()) if thread_id is None else ("SELECT CAST(? AS TEXT)", (thread_id,))
         paused, failed = (
-            _HAS_WRITE.format(writes=self._saver.writes_table, channel=name) for name in ("__interrupt__", "__error__")
+            _HAS_WRITE.format(writes=self._saver.writes_table, channel=name) for name in (INTERRUPT, ERROR)
         )
-        only = ("AND thread_id = ?", thread_id) if thread_id is not None else ("",)
-        rows = self._saver.query(
-            f"SELECT thread_id, head, program, unfinished, {paused}, {failed} FROM kit_threads t "
-            f"WHERE head IS NOT NULL {only[0]} ORDER BY head DESC",
-            *only[1:],
-        )
+        rows = self._saver.query(_SUMMARIES.format(ids=ids, paused=paused, failed=failed), *parameters)
+        statuses = {name: self._status(name, *flags) for name, _, _, *flags in rows}
+        running = self._saver.presence.running([name for name, status in statuses.items() if status != "done"])
+        statuses |= dict.fromkeys(running, "running")
         return [
-            ThreadSummary(name, self._status(name, *flags), datetime.fromtimestamp(time_of(head), UTC), program)
-            for name, head, program, *flags in rows
+            ThreadSummary(name, statuses[name], datetime.fromtimestamp(time_of(head), UTC), program)
+            for name, head, program, *_ in rows
         ]
 
     def _status(self, thread_id: str, unfinished: int | None, paused: bool, failed: bool) -> str:
-        if unfinished is None:  # Last written by a stock saver.
+        if unfinished is None:
             head = self._saver.get({"configurable": {"thread_id": thread_id}})
             unfinished = head is not None and has_next_step(head)
         if not (unfinished or paused):
             return "done"
-        if self._saver.presence.is_running(thread_id):
-            return "running"
         return "failed" if failed else "waiting" if paused else "stopped"
 
 

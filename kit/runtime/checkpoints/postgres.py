@@ -15,11 +15,14 @@ from psycopg.conninfo import conninfo_to_dict
 from kit.errors import KitError
 from kit.runtime.checkpoints.encoding import Boxed
 from kit.runtime.checkpoints.errors import StorageError
-from kit.runtime.checkpoints.presence import Presence
+from kit.runtime.checkpoints.presence import Presence, slot_of
 from kit.runtime.checkpoints.saver import Checkpointer
 from kit.runtime.checkpoints.serde import Serializer
 
-_SETUP_LOCK = -0x6B6974  # Negative, so that no thread's slot equals it.
+_SETUP_LOCK = -0x6B6974
+_HELD_SLOTS = """SELECT ((classid::bigint << 32) | objid::bigint) # hashtext(current_schema()) FROM pg_locks
+    WHERE locktype = 'advisory' AND mode = 'ShareLock'
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 
 
 class AdvisoryLocks(Presence):
@@ -33,6 +36,10 @@ class AdvisoryLocks(Presence):
         super().forget()
         self._mutex = self._saver.lock  # One lock for both, so that they cannot be taken in opposite orders.
         self._alone: set[int] = set()
+
+    def running(self, thread_ids: list[str]) -> list[str]:
+        held = {slot for (slot,) in self._saver.query(_HELD_SLOTS)}
+        return [thread_id for thread_id in thread_ids if slot_of(thread_id) in held]
 
     def _call(self, function: str, slot: int) -> Any:
         # Advisory locks span the database, and two schemas may each have a thread of this name.
@@ -60,7 +67,7 @@ class PostgresCheckpointer(Checkpointer, PostgresSaver):
     checkpoint_tables = ("checkpoints", "checkpoint_blobs", "checkpoint_writes")
 
     def __init__(self, url: str) -> None:
-        super().__init__(None, serde=Serializer())  # type: ignore[call-arg, misc]
+        super().__init__(None, serde=Serializer())  # type: ignore[arg-type]
         self._start()
         try:
             self._settings: dict[str, Any] = {"connect_timeout": 10, **conninfo_to_dict(url)}

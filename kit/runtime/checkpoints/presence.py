@@ -21,7 +21,7 @@ class Presence(ABC):
 
     def enter(self, thread_id: str, run: Any, *, alone: bool) -> bool:
         """Mark a run as live. With `alone`, only if no other is."""
-        slot = _slot(thread_id)
+        slot = slot_of(thread_id)
         with self._mutex:
             if thread_id not in self._runs:
                 # Someone who is only looking holds the lock for an instant, so try more than once.
@@ -39,15 +39,18 @@ class Presence(ABC):
                 self._runs[thread_id].remove(run)
                 if not self._runs[thread_id]:
                     del self._runs[thread_id]
-                    self._unlock(_slot(thread_id))
+                    self._unlock(slot_of(thread_id))
 
     def is_running(self, thread_id: str) -> bool:
-        slot = _slot(thread_id)
+        slot = slot_of(thread_id)
         with self._mutex:
             if thread_id in self._runs or not self._try_alone(slot):
                 return True
             self._unlock(slot)
             return False
+
+    def running(self, thread_ids: list[str]) -> list[str]:
+        return [thread_id for thread_id in thread_ids if self.is_running(thread_id)]
 
     def _try_after(self, delay: float, slot: int) -> bool:
         if delay:
@@ -66,5 +69,5 @@ class Presence(ABC):
     def _unlock(self, slot: int) -> None: ...
 
 
-def _slot(thread_id: str) -> int:
+def slot_of(thread_id: str) -> int:
     return int.from_bytes(hashlib.blake2b(thread_id.encode(), digest_size=7).digest())

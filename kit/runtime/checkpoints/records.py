@@ -18,8 +18,9 @@ class Records:
         rows = self._saver.query(f"SELECT type, value {_ONE}", str(thread_id), key)
         return self._saver.serde.loads_typed(rows[0]) if rows else None
 
-    def items(self, thread_id: str) -> list[tuple[str, Any]]:
-        rows = self._saver.query("SELECT key, type, value FROM kit_records WHERE thread_id = ?", str(thread_id))
+    def items(self, thread_id: str, prefix: str = "") -> list[tuple[str, Any]]:
+        select = "SELECT key, type, value FROM kit_records WHERE thread_id = ? AND substr(key, 1, ?) = ?"
+        rows = self._saver.query(select, str(thread_id), len(prefix), prefix)
         return [(key, self._saver.serde.loads_typed((kind, value))) for key, kind, value in sorted(rows)]
 
     def claim(self, thread_id: str, key: str, value: Any) -> Any:

@@ -20,11 +20,13 @@ from kit.private import langgraph_threads as private
 from kit.runtime.checkpoints.errors import ProgramChanged, ThreadConflict, Unstorable
 from kit.runtime.checkpoints.index import WRITER, Writer
 from kit.runtime.checkpoints.saver import Checkpointer
+from kit.runtime.messages import MessageLog
 
 
 class Run:
-    def __init__(self, saver: Checkpointer, config: RunnableConfig) -> None:
+    def __init__(self, graph: Pregel, saver: Checkpointer, config: RunnableConfig) -> None:
         self.saver = saver
+        self.message_logs = {key: channel for key, channel in graph.channels.items() if type(channel) is MessageLog}
         self.thread_id = str(config["configurable"]["thread_id"])
         self.program = config["metadata"].get("kit_program")
         self.durability = private.configured_durability(config)
@@ -61,7 +63,7 @@ class Run:
             warnings.warn(
                 f"Thread {self.thread_id!r} last ran with {before} and goes on with {now}.", ProgramChanged, 4
             )
-        self.writer.program = self.program
+        self.writer.program, self.writer.message_logs = self.program, self.message_logs
 
     def end(self) -> None:
         with self._mutex:
@@ -92,7 +94,7 @@ def _run_of(graph: Pregel, config: RunnableConfig | None) -> Run | None:
     merged = private.outermost_config(graph, config)
     if merged is None or merged["configurable"].get("thread_id") is None:
         return None
-    return Run(graph.checkpointer, merged) if isinstance(private.saver_of(graph, merged), Checkpointer) else None
+    return Run(graph, graph.checkpointer, merged) if isinstance(private.saver_of(graph, merged), Checkpointer) else None
 
 
 def _stream(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -164,6 +166,7 @@ def _aupdate(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def install() -> None:
+    private.store_in_line(lambda settings: WRITER in settings)
     private.wrap_graph_method("stream", _stream)
     private.wrap_graph_method("astream", _astream)
     private.wrap_graph_method("bulk_update_state", _update)

@@ -30,6 +30,7 @@ from kit.runtime.checkpoints.errors import StorageError, Unstorable
 from kit.runtime.checkpoints.extract import FOLDED
 from kit.runtime.checkpoints.index import WRITER, Index, Writer, conflict
 from kit.runtime.checkpoints.presence import Presence
+from kit.runtime.checkpoints.recent import RecentHistories
 from kit.runtime.checkpoints.records import Records
 
 FORMAT = 1
@@ -56,6 +57,7 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
         self.lock: Any = threading.RLock()
         self.records = Records(self)
         self.index = Index(self)
+        self._recent = RecentHistories(self)
         _open_savers.add(self)
 
     @abstractmethod
@@ -104,7 +106,7 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
             issue_ids_after(saved.checkpoint["id"])
         return saved
 
-    def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:  # type: ignore[override]
+    def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
         # Read to the end at once: a half-read listing would hold the connection.
         with self.transaction(write=False):
             found = super().list(config and _with_text_id(config), **options)
@@ -113,8 +115,16 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
+        config, read = _with_text_id(config), super().get_delta_channel_history
+        writer, in_subgraph = config["configurable"].get(WRITER), config["configurable"].get("checkpoint_ns")
+        logs = writer.message_logs if writer and not in_subgraph else {}
+
+        def read_log(key: str) -> DeltaChannelHistory:
+            return self._recent.read(config, key, logs[key], lambda: read(config=config, channels=[key])[key])
+
         with self.transaction(write=False):
-            return super().get_delta_channel_history(config=_with_text_id(config), channels=channels)
+            others = read(config=config, channels=[key for key in channels if key not in logs])
+            return {**others, **{key: read_log(key) for key in channels if key in logs}}
 
     def put(
         self,
@@ -146,6 +156,7 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
             # A node's output is flushed by the checkpoint that follows it; a pause or an error has none.
             with self._turn(config, flush=any(channel in WRITES_IDX_MAP for channel, _ in writes)):
                 super().put_writes(config, writes, task_id, task_path)
+                self.index.note_writes(config, writes, task_id)
         except Unstorable as error:
             named = Unstorable(error.problem, self._bad_key(writes), node_of_task(task_path, self.get(config)))
             if writer := config["configurable"].get(WRITER):
@@ -191,7 +202,7 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await asyncio.to_thread(self.get_tuple, config)
 
-    async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:  # type: ignore[override]
+    async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:
         for saved in await asyncio.to_thread(self.list, config, **options):
             yield saved
 

@@ -71,7 +71,7 @@ class SqliteCheckpointer(Checkpointer, SqliteSaver):
     checkpoint_tables = ("checkpoints", "writes")
 
     def __init__(self, path: Path) -> None:
-        super().__init__(None, serde=Serializer())  # type: ignore[call-arg, misc]
+        super().__init__(None, serde=Serializer())  # type: ignore[arg-type]
         self._start()
         self.path = path
         self.location = str(path)
@@ -113,6 +113,7 @@ class SqliteCheckpointer(Checkpointer, SqliteSaver):
                 if not self._has_tables():
                     self._create_tables("BLOB")
         self._check_format()
+        self.query("PRAGMA journal_size_limit = 4194304")  # Or one large write would set the log's size for good.
 
     def _has_tables(self) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'kit_format'"))
