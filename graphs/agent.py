@@ -1,0 +1,58 @@
+"""The loop at the heart of most agents: a model picks tools until it submits an answer, or is stopped.
+
+START -> begin -> model -> tools -> END
+                    ^--------'
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import dspy
+from langgraph.graph import END, START, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+
+from kit.runtime.exits import RUNNING, guarded, proceed
+from kit.runtime.spending import budget_spent
+from kit.runtime.stuck import stuck
+from kit.runtime.tools import Tool, run_tools
+from programs.agent import actor, submit, transcript
+
+
+class State(TypedDict, total=False):
+    request: str
+    calls: dspy.ToolCalls
+    steps: list[dict[str, Any]]
+    turns: int
+    answer: str
+    status: str
+
+
+def build(tools: Sequence[Tool], *, max_turns: int = 6, checkpointer: Any = None) -> CompiledStateGraph:
+    offered = [*tools, submit]
+    act = actor(offered)
+
+    def model(state: State) -> State:
+        calls = act(request=state["request"], steps=transcript(state["steps"])).calls
+        return {"calls": calls, "turns": state["turns"] + 1}
+
+    def use_tools(state: State) -> State:
+        taken = run_tools(offered, state["calls"])
+        steps = state["steps"] + taken
+        if answers := [
+            step["result"] for step in taken if step["tool"] == "submit" and isinstance(step["result"], str)
+        ]:
+            return {"steps": steps, "answer": answers[0], "status": "done"}
+        stops = {
+            "no tool called": not taken,
+            "stuck": stuck(steps),
+            "out of turns": state["turns"] >= max_turns,
+            "over budget": budget_spent(),
+        }
+        return {"steps": steps, "status": next((reason for reason, met in stops.items() if met), RUNNING)}
+
+    builder = StateGraph(State).add_node("begin", lambda state: {"steps": [], "turns": 0, "answer": ""})
+    builder.add_node("model", guarded(model)).add_node("tools", use_tools)
+    builder.add_edge(START, "begin").add_edge("begin", "model")
+    builder.add_conditional_edges("model", proceed, {"next": "tools", "exit": END})
+    builder.add_conditional_edges("tools", proceed, {"next": "model", "exit": END})
+    return builder.compile(checkpointer=checkpointer)
