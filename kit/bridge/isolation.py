@@ -45,7 +45,7 @@ class Sandbox:
         elif checkpointer is not None and not isinstance(getattr(checkpointer, "serde", None), _ByReference):
             checkpointer = self._savers.setdefault(id(checkpointer), InMemorySaver(serde=_ByReference()))
         if store is not None and not isinstance(store, OverlayStore):
-            _redirect(type(store))
+            _redirect(store.__class__)
             store = self.stores.setdefault(id(store), OverlayStore(store))
         return checkpointer, store, None
 
@@ -69,7 +69,7 @@ def _substitute(graph: Pregel, checkpointer: Any, store: Any, cache: Any) -> tup
 
 
 @functools.cache
-def _redirect(kind: type[BaseStore]) -> None:
+def _redirect(kind: Any) -> None:
     """Also catch nodes that reach the graph's store through a variable of their own."""
     batch, abatch = kind.batch, kind.abatch
 
@@ -82,4 +82,4 @@ def _redirect(kind: type[BaseStore]) -> None:
     async def aredirected(self: BaseStore, ops: Iterable[Op]) -> list[Result]:
         return await (overlay.abatch(ops) if (overlay := overlay_of(self)) else abatch(self, ops))
 
-    kind.batch, kind.abatch = redirected, aredirected  # type: ignore[method-assign]
+    kind.batch, kind.abatch = redirected, aredirected

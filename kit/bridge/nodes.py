@@ -117,8 +117,8 @@ def _declared(module: Any) -> tuple[dict[str, bool] | None, list[str] | None]:
     parameters = list(inspect.signature(method).parameters.values())[1:] if method else []
     if method and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return {parameter.name: parameter.default is parameter.empty for parameter in parameters}, None
-    signature = getattr(module, "signature", None)
-    if not (isinstance(signature, type) and issubclass(signature, dspy.Signature)):
+    signature: Any = getattr(module, "signature", None)
+    if not isinstance(signature, dspy.SignatureMeta):
         return None, None
     required = {name: field.is_required() for name, field in signature.input_fields.items()}
     if isinstance(module, dspy.ReAct):

@@ -154,7 +154,7 @@ class GraphProgram(dspy.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = copy.copy(self)
-        vars(twin).pop("forward", None)  # GEPA leaves one there, bound to the original.
+        twin.__dict__.pop("forward", None)  # GEPA leaves one there, bound to the original.
         twin.binding = dataclasses.replace(self.binding, stand_ins={})
         for name, stand_in in self.binding.stand_ins.items():
             twin.binding.stand_ins[name] = own = copy.copy(stand_in)
@@ -218,7 +218,7 @@ def _as_graph(subject: Any) -> Pregel:
     def module(inputs: Any) -> dict[str, Any]:
         return dict(subject(**inputs).items())
 
-    return StateGraph(dict).add_node(module).add_edge(START, "module").compile()  # type: ignore[type-var]
+    return StateGraph(dict).add_node(module).add_edge(START, "module").compile()  # type: ignore[type-var, call-overload]
 
 
 @contextmanager

@@ -50,9 +50,9 @@ class Run:
         self._state: Any = None
         self._pauses: list[Interrupt] | None = None
         self._context = options.context(inputs) if inspect.isroutine(options.context) else options.context
-        own_limit = {**(graph.config or {}), **(options.config or {})}.get("recursion_limit", MAX_STEPS)
+        own_limit = merge_configs(graph.config, options.config).get("recursion_limit", MAX_STEPS)
         # LangChain's agents come with a limit near 10,000, which is no cap.
-        self._max_steps = options.max_steps or (own_limit if own_limit < 9_000 else MAX_STEPS)  # type: ignore[operator]
+        self._max_steps = options.max_steps or (own_limit if own_limit < 9_000 else MAX_STEPS)
 
     def finish(self, on_event_loop: bool) -> dspy.Prediction:
         if on_event_loop:
@@ -77,7 +77,7 @@ class Run:
         )
         config["recursion_limit"] = self._max_steps
         trace: list[Any] = []
-        failure = None
+        failure: Exception | None = None
         with (
             dspy.context(trace=trace, caller_modules=[]),
             sandboxed(self.graph),

@@ -12,7 +12,7 @@ import dspy
 
 from kit.bridge.holders import is_call_site
 
-Signature = type[dspy.Signature]
+Signature = Any  # A subclass of dspy.Signature.
 
 
 @dataclass

@@ -24,7 +24,7 @@ class Tuned(Pregel):
     kit_program: ClassVar[Any]
     untuned_class: ClassVar[type]
 
-    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:  # type: ignore[override]
+    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
         scope = self._open_scope(config)
         chunks: Any = super().stream(input, config, **options)
         with closing(chunks):
@@ -36,7 +36,7 @@ class Tuned(Pregel):
                     return
                 yield chunk
 
-    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:  # type: ignore[override]
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
         scope = self._open_scope(config)
         chunks: Any = super().astream(input, config, **options)
         async with aclosing(chunks):

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     task, name = options.task(args), options.task_name(args)
     program, metric = options.program(args, task), options.required(task, "metric")
     options.required(task, "train")
-    splits = {split: options.limited(rows, args.limit) for split in options.SPLITS if (rows := task.split(split))}
+    splits: dict[str, Any] = {split: options.limited(rows, args.limit) for split in options.SPLITS if (rows := task.split(split))}
     out = Path(args.out or f"tuned/{name}.json")
     check_writable(out)
     chosen: dict[str, Any] = {

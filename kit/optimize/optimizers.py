@@ -109,6 +109,8 @@ def _gepa(s: Settings) -> dspy.GEPA:
 
 
 class _SIMBA(dspy.SIMBA):
+    bsize: int
+
     def compile(self, student: dspy.Module, *, trainset: list[dspy.Example], seed: int = 0) -> dspy.Module:
         self.bsize = min(self.bsize, len(trainset))  # SIMBA refuses a batch larger than train.
         return super().compile(student, trainset=trainset, seed=seed)

@@ -22,7 +22,7 @@ def substitute_persistence(substitute: Substitute) -> None:
         *before, checkpointer, store, cache, durability = defaults(self, config, **options)
         return (*before, *substitute(self, checkpointer, store, cache), durability)
 
-    Pregel._defaults = substituted  # type: ignore[method-assign]
+    Pregel._defaults = substituted  # type: ignore[method-assign, assignment]
 
 
 def walk_nodes(graph: Pregel, prefix: str = "") -> Iterator[tuple[str, Any]]:
