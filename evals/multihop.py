@@ -25,7 +25,7 @@ exact_match = kit.graders.exact_match("answer")
 
 def metric(example: dspy.Example, prediction: dspy.Prediction, trace: Any = None) -> float:
     """Exact match. A run that is to become a demo comes with its trace, and must also have asked good queries."""
-    queries = [outputs["query"] for _, _, outputs in trace or [] if "query" in outputs]
+    queries = [outputs["name"] for _, _, outputs in trace or [] if "name" in outputs]
     return exact_match(example, prediction) and all(is_good_query(example.question, query) for query in queries)
 
 

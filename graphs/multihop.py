@@ -39,7 +39,7 @@ def build(find: Search, *, hops: int = 2, best_of: int = 1, checkpointer: Any = 
 
     builder = StateGraph(State)
     builder.add_node("search", search)
-    builder.add_node("write_query", kit.node(query_writer(best_of), inputs=["context", "question"], outputs=["query"]))
+    builder.add_node("write_query", kit.node(query_writer(best_of), outputs={"name": "query"}))
     builder.add_node("search_again", search_again)
     builder.add_node("answer", kit.node(dspy.Predict(Answer)))
     builder.add_edge(START, "search")

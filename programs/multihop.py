@@ -12,7 +12,7 @@ class WriteQuery(dspy.Signature):
 
     context: str = dspy.InputField()
     question: str = dspy.InputField()
-    query: str = dspy.OutputField()
+    name: str = dspy.OutputField()  # Asked for a "query", a small model copies out the whole context.
 
 
 class Answer(dspy.Signature):
@@ -35,7 +35,7 @@ def query_writer(best_of: int = 1) -> dspy.Module:
     if best_of == 1:
         return writer
     return dspy.BestOfN(
-        writer, N=best_of, reward_fn=lambda inputs, out: is_good_query(inputs["question"], out.query), threshold=1
+        writer, N=best_of, reward_fn=lambda inputs, out: is_good_query(inputs["question"], out.name), threshold=1
     )
 
 

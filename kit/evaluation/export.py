@@ -155,7 +155,7 @@ def _delimited(grid: Iterable[Sequence[str]], separator: str, newline: str) -> s
     for cells in grid:
         risky = any(mark in cell for cell in cells for mark in ",;\t\r\n" if mark != separator)
         line = io.StringIO()
-        quoting = csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL
         csv.writer(line, delimiter=separator, lineterminator=newline, quoting=quoting).writerow(
             map(as_text_cell, cells)
         )

@@ -13,7 +13,7 @@ import numpy
 
 from kit.errors import Halt, KitError
 
-Metric = Callable[..., Any] | Mapping[str, Callable[..., Any]]
+Metric = Callable[..., Any] | Mapping[str, "Metric"]
 
 PASS_MARK = 0.8
 """The least score of a run that is good enough to learn from. DSPy itself takes any score above zero."""

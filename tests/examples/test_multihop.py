@@ -23,7 +23,7 @@ def next_name(prompt):
 
 def echo(prompt):
     """Follow the right link, and answer with everything that was found."""
-    return {"query": next_name(prompt)} if "query" in prompt.output_fields else {"answer": prompt.inputs["context"]}
+    return {"name": next_name(prompt)} if "name" in prompt.output_fields else {"answer": prompt.inputs["context"]}
 
 
 def test_the_encyclopedia_is_seeded_and_no_two_questions_share_a_name():
@@ -46,7 +46,7 @@ def test_two_kinds_need_one_hop_and_four_need_two(hops, found):
 
 
 def test_best_of_passes_over_a_bad_query():
-    lm = scripted_lm([{"query": "the founder"}, {"query": "Somebody"}, {"answer": "x"}])
+    lm = scripted_lm([{"name": "the founder"}, {"name": "Somebody"}, {"answer": "x"}])
     with dspy.context(lm=lm):
         assert build(FIND, best_of=3).invoke({"question": BOOK.questions[0]["question"]})["query"] == "Somebody"
 
@@ -67,7 +67,7 @@ def test_a_query_that_matches_nothing_finds_nothing(query):
 def test_only_a_traced_run_is_held_to_good_queries():
     row = multihop.rows[0]
     right = dspy.Prediction(answer=row.answer)
-    traces = [[(None, {}, dspy.Prediction(query=query))] for query in ("Ann Lee", row.question, "a b c d e f g", "")]
+    traces = [[(None, {}, dspy.Prediction(name=query))] for query in ("Ann Lee", row.question, "a b c d e f g", "")]
     assert [bool(multihop.metric(row, right, trace)) for trace in [None, *traces]] == [True, True, False, False, False]
     assert not multihop.metric(row, dspy.Prediction(answer="wrong"), traces[0])
 

@@ -26,7 +26,7 @@ SETS = {
             "test.jsonl": '{"question": "Who keeps bees?", "answer": "Ann"}',
             "corpus.jsonl": '{"title": "Ann", "text": "Ann keeps bees."}',
         },
-        {"query": "Ann", "answer": "Ann"},
+        {"name": "Ann", "answer": "Ann"},
     ),
     "squad": ({"test.json": json.dumps({"data": [{"paragraphs": [SQUAD]}]})}, {"answer": "she"}),
 }
@@ -40,7 +40,7 @@ def test_the_script_scores_a_right_reply(name, monkeypatch):
         Path(name, file).write_text(content)
     monkeypatch.setenv("KIT_DATA", ".")
     script = runpy.run_module(f"evals.{name}")
-    with dspy.context(lm=scripted_lm(lambda prompt: {field: reply[field] for field in prompt.output_fields})):
+    with dspy.context(lm=scripted_lm(reply)):
         assert kit.evaluate(script["task"].graph, script["task"].metric, script["read"]("test")).score == 1
 
 
