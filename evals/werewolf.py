@@ -34,4 +34,11 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
 
 rows = kit.examples([{"seed": seed} for seed in range(TRAIN + VAL + TEST)], inputs="seed")
 graph = build({"wolf": ByLot(), "seer": Player("seer"), "villager": Player("villager")})
-task = kit.Task(graph=graph, metric=metric, train=rows[:TRAIN], val=rows[TRAIN:-TEST], test=rows[-TEST:], lm="local")
+task = kit.Task(
+    graph=graph,
+    metric=metric,
+    train=rows[:TRAIN],
+    val=rows[TRAIN:-TEST],
+    test=rows[-TEST:],
+    lm=kit.lm("local", max_tokens=48),
+)

@@ -39,7 +39,7 @@ def build(players: Mapping[str, Any], checkpointer: Any = None) -> CompiledState
     def poll(node: str, *roles: str) -> Callable[[Game], list[Send]]:
         return lambda game: [Send(node, seat(game, name)) for name in living(game, *roles)]
 
-    builder = StateGraph(Game)
+    builder: Any = StateGraph(Game)
     builder.add_sequence([deal, whisper])
     builder.add_sequence([("night_vote", vote), dawn])
     builder.add_node(discuss)

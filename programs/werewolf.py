@@ -28,7 +28,7 @@ class Seat(TypedDict):
 
 class Speak(dspy.Signature):
     heard: list[str] = dspy.InputField()
-    say: str = dspy.OutputField(desc="One short sentence.", max_length=80)
+    say: str = dspy.OutputField(desc="One short sentence.", max_length=120)
 
 
 class Vote(dspy.Signature):

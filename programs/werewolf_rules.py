@@ -24,7 +24,7 @@ class Game(TypedDict, total=False):
     day: int
     messages: Annotated[list[Message], operator.add]
     ballots: Annotated[dict[str, str | None], operator.or_]
-    status: str  # playing, then village_won, wolves_won or day_cap
+    status: str  # playing, then village won, wolves won or day cap
 
 
 def deal(game: Game) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def dusk(game: Game) -> dict[str, Any]:
     update = _remove(game, accused, [], news)
     if update["status"] != "playing":
         return update
-    return update | ({"status": "day_cap"} if game["day"] == MAX_DAYS else {"day": game["day"] + 1})
+    return update | ({"status": "day cap"} if game["day"] == MAX_DAYS else {"day": game["day"] + 1})
 
 
 def _side(game: Game, name: str) -> str:
@@ -89,6 +89,6 @@ def _most_voted(game: Game, voters: list[str]) -> str | None:
 def _remove(game: Game, name: str | None, secrets: list[Message], news: str) -> dict[str, Any]:
     alive = [other for other in game["alive"] if other != name]
     wolves = sum(game["roles"][other] == "wolf" for other in alive)
-    status = "village_won" if not wolves else "wolves_won" if 2 * wolves >= len(alive) else "playing"
+    status = "village won" if not wolves else "wolves won" if 2 * wolves >= len(alive) else "playing"
     messages = [*secrets, hub(game).broadcast(MODERATOR, news)]
     return {"alive": alive, "messages": messages, "ballots": Overwrite({}), "status": status}

@@ -85,12 +85,12 @@ def test_a_prompt_holds_only_what_was_addressed_to_its_player(seed, failure_rate
             assert "The wolves are" not in prompt.text
         if role == "villager":
             assert prompt.text.count("(in secret)") == 1  # Its own role.
-    assert game["status"] in ("village_won", "wolves_won", "day_cap")
+    assert game["status"] in ("village won", "wolves won", "day cap")
 
 
 def test_the_village_wins_by_voting_out_both_wolves():
     game, prompts = play(cheat)
-    assert game["status"] == "village_won"
+    assert game["status"] == "village won"
     assert evaluation.metric(None, dspy.Prediction(game)).score == 1
     assert any("(in secret): I am" in p.text for p in prompts)
 
@@ -101,8 +101,8 @@ def test_the_wolves_win_when_they_are_half_of_the_table():
         return {"say": "Hm.", "vote": next((c for c in choices if roles_of(0).get(c) != "wolf"), "")}
 
     game, _ = play(misled)
-    assert (game["status"], len(game["alive"])) == ("wolves_won", 4)
-    assert evaluation.metric(None, dspy.Prediction(game, status="village_won")).score == 0
+    assert (game["status"], len(game["alive"])) == ("wolves won", 4)
+    assert evaluation.metric(None, dspy.Prediction(game, status="village won")).score == 0
 
 
 def test_the_wolves_can_win_at_dawn():
@@ -116,12 +116,12 @@ def test_the_wolves_can_win_at_dawn():
         return first_choice(prompt) | {"say": "Day." if heard and "night" in heard[-1] else "Night."}
 
     game, _ = play(no_vote_by_day)
-    assert game["status"] == "wolves_won" and game["messages"][-1]["text"].endswith("died in the night.")
+    assert game["status"] == "wolves won" and game["messages"][-1]["text"].endswith("died in the night.")
 
 
 def test_a_game_of_unreadable_replies_ends_at_the_cap():
     game, _ = play(lambda prompt: "???")
-    assert (game["status"], game["day"], len(game["alive"])) == ("day_cap", MAX_DAYS, 6)
+    assert (game["status"], game["day"], len(game["alive"])) == ("day cap", MAX_DAYS, 6)
 
 
 @pytest.mark.parametrize("failure", ["???", {"vote": "Nobody at this table"}, dspy.lm15.ServerError("down")])
@@ -134,7 +134,7 @@ def test_one_players_failure_is_a_default_move(failure):
         return failure if who(prompt)[0] == broken else cheat(prompt)
 
     game, _ = play(reply)
-    assert game["status"] == "village_won"
+    assert game["status"] == "village won"
     assert broken not in {message["sender"] for message in game["messages"]}
 
 

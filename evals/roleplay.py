@@ -1,0 +1,46 @@
+"""A shopkeeper takes a bookkeeper through two sums, and the last solution is graded: kit eval evals/roleplay.py"""
+
+import random
+from itertools import product
+from typing import Any
+
+import dspy
+
+import kit
+from graphs.roleplay import build
+from programs.roleplay import cast, exchange
+
+TRAIN, VAL, TEST = 24, 18, 24
+
+
+def problem(a: int, b: int, c: int, kind: int) -> dict[str, Any]:
+    text, answer = [
+        (f"Add {a} and {b}. Then multiply the result by {c}.", (a + b) * c),
+        (f"Multiply {a} by {b}. Then add {c} to the result.", a * b + c),
+        (f"Multiply {a} by {b}. Then subtract {c} from the result.", a * b - c),
+    ][kind]
+    return {"task": text, "answer": answer}
+
+
+# One worked conversation shows a small model how the turns go. No row has its numbers.
+instructor, solver = cast("a shopkeeper", "a bookkeeper")
+chat: list[str] = []
+worked = "Add 10 and 1. Then multiply the result by 2."
+for instruction, solution in [("Add 10 and 1.", "10 + 1 = 11"), ("Multiply 11 by 2.", "11 * 2 = 22")]:
+    instructor.demos.append(dspy.Example(task=worked, chat=chat, instruction=instruction))
+    solver.demos.append(dspy.Example(chat=chat, instruction=instruction, solution=solution))
+    chat = [*chat, *exchange(instruction, solution)]
+instructor.demos.append(dspy.Example(task=worked, chat=chat, instruction="DONE"))
+
+numbers = random.Random(0).sample(list(product(range(2, 10), repeat=3)), TRAIN + VAL + TEST)
+rows = kit.examples([problem(a, b, c, number % 3) for number, (a, b, c) in enumerate(numbers)], inputs="task")
+graph = build(instructor, solver, max_turns=3)
+metric = kit.graders.numeric("solution", "answer")
+task = kit.Task(
+    graph=graph,
+    metric=metric,
+    train=rows[:TRAIN],
+    val=rows[TRAIN:-TEST],
+    test=rows[-TEST:],
+    lm=kit.lm("local", max_tokens=48),
+)

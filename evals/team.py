@@ -1,0 +1,42 @@
+"""Requests for a small function, graded by tests that no member sees: kit eval evals/team.py
+
+The person of an evaluation accepts whatever arrives, so the score is the team's alone.
+"""
+
+import dspy
+
+import kit
+from evals.functions import failed_test, generate
+from graphs.team import build
+from programs.team import STOP_WORD
+
+TRAIN, VAL, TEST = 24, 18, 24
+
+
+def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Prediction:
+    """Working code that reached the person."""
+    failure = failed_test({"work.py": prediction.code}, "work.py", example.function, example.tests)
+    works, delivered = failure is None, prediction.status == "accepted"
+    feedback = failure if delivered else f"Nothing reached the person: {prediction.status}."
+    return dspy.Prediction(score=works and delivered, works=works, delivered=delivered, feedback=feedback)
+
+
+requests = [
+    {
+        "request": f"Write a Python function {function.name}({function.parameter}) that returns {function.returns}.",
+        "function": function.name,
+        "tests": function.tests,
+    }
+    for function in generate(TRAIN + VAL + TEST, seed=1)
+]
+rows = kit.examples(requests, inputs="request")
+graph = build(checkpointer=kit.checkpointer(".kit/threads.db"))
+task = kit.Task(
+    graph=graph,
+    metric=metric,
+    on_interrupt=lambda request: STOP_WORD,
+    train=rows[:TRAIN],
+    val=rows[TRAIN:-TEST],
+    test=rows[-TEST:],
+    lm=kit.lm("local", max_tokens=96),
+)
