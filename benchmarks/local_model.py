@@ -41,7 +41,7 @@ def jobs() -> list[Job]:
 
 def through_the_kit() -> Ask:
     lm = kit.lm("local", cache=False)
-    lm("Hi", max_tokens=1)
+    dspy.Predict("question -> ready: bool")(question="Ready?", lm=lm)
 
     def ask(predictor: dspy.Predict, inputs: dict[str, str]) -> int:
         predictor(**inputs, lm=lm)

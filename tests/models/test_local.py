@@ -1,21 +1,27 @@
 import asyncio
 import enum
 import http.client
+import json
 import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 from typing import Literal
+from unittest import mock
 
 import dspy
 import pydantic
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import kit
 from kit.models.failures import classify
-from kit.models.local import prefixes, weights
+from kit.models.local import grammar, prefixes, weights
+from kit.models.local.decoding import Reply
 from kit.models.local.runtime import runtime_for
 from kit.models.meter import meter
 from kit.models.replay import replayable
@@ -77,6 +83,26 @@ def test_even_a_babbling_model_always_parses(babbler, seed):
         answer = dspy.ChainOfThought(Everything)(text="hello", history=history)
     assert isinstance(answer.boss, Person) and isinstance(answer.sure, bool) and isinstance(answer.count, int)
     assert (reading.usage.calls, reading.usage.dollars) == (1, 0)
+
+
+@given(st.lists(st.text('ab",\\', max_size=3), min_size=1, max_size=6, unique=True), st.integers(0, 99))
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_stopping_at_a_giveaway_picks_the_label_that_would_have_been_written(babbler, labels, seed):
+    predict = dspy.Predict(dspy.Signature({"text": dspy.InputField(), "label": (Literal[*labels], dspy.OutputField())}))
+    lm = babbler.copy(temperature=1, seed=seed)
+    early = predict(text="?", lm=lm).label
+    with mock.patch.object(grammar, "giveaways", lambda choices: {}):
+        assert predict(text="?", lm=lm).label == early
+
+
+def test_an_escaped_quote_does_not_end_a_string():
+    def finished(content, word):
+        return [{"content": content, "stop": True, "stop_type": "word", "stopping_word": word, "tokens_predicted": 2}]
+
+    events = iter([finished('say \\"hi\\', '"}'), finished(" twice", '"}')])
+    server = SimpleNamespace(stream=lambda path, body: (event for event in next(events)))
+    text = "".join(Reply(server, "", {}, 99).write_json({"properties": {"answer": {"type": "string"}}}))
+    assert json.loads(text) == {"answer": 'say "hi"} twice'}
 
 
 def test_react_calls_real_tools_and_always_submits(babbler):

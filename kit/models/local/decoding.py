@@ -31,6 +31,7 @@ class Reply:
         self.cut_short = False
         self._first: dict[str, Any] = {}
         self._generated = 0
+        self._stopped_at = ""
 
     @property
     def usage(self) -> lm15.Usage:
@@ -56,19 +57,36 @@ class Reply:
                 yield from self._write_string(closer, limit)
             elif labels := grammar.labels_of(field):
                 yield self._add(' "')
-                yield from map(self._add, self._generate(-1, grammar=grammar.label_grammar(labels, closer)))
+                yield from self._write_label(labels, closer)
             else:
                 yield from self._write_value(field, definitions, closer, limit)
 
     def _write_string(self, closer: str, limit: int) -> Iterator[str]:
-        pending = ""
-        for piece in self._generate(limit, grammar=grammar.text_grammar(closer)):
-            pending += piece
-            whole = _WHOLE_CHARACTERS.match(pending)
-            assert whole
-            pending = pending[whole.end() :]  # the closing quote, or half an escape
-            yield self._add(whole[0])
-        yield self._add('"' + closer)
+        # Stopping at the closing quote saves the pass through the model that would only say "the end".
+        ending, last_token = '"' + closer, self._generated + limit
+        while self._generated < last_token:
+            pending = ""
+            for piece in self._generate(
+                last_token - self._generated, grammar=grammar.text_grammar(closer), stop=[ending]
+            ):
+                pending += piece
+                whole = _WHOLE_CHARACTERS.match(pending)
+                assert whole
+                pending = pending[whole.end() :]  # half an escape
+                yield self._add(whole[0])
+            if pending != "\\" or not self._stopped_at:
+                break
+            yield self._add(pending + ending)  # that quote was escaped, so the string goes on
+        yield self._add(ending)
+
+    def _write_label(self, labels: list[str], closer: str) -> Iterator[str]:
+        endings = tuple(json.dumps(label, ensure_ascii=False)[1:] + closer for label in labels)
+        giveaways = grammar.giveaways(endings)
+        text = ""
+        for piece in self._generate(-1, grammar=grammar.choice_grammar(endings), stop=list(giveaways)):
+            text += piece
+            yield ""
+        yield self._add(giveaways.get(self._stopped_at, text))
 
     def _write_value(self, schema: Schema, definitions: Schema, closer: str, limit: int) -> Iterator[str]:
         for short, tokens in [(False, limit), (True, max(limit, _MOST_BOUNDED_TOKENS))]:
@@ -97,6 +115,7 @@ class Reply:
                 if event["stop"]:
                     self._first = self._first or event
                     self._generated += event["tokens_predicted"]
+                    self._stopped_at = event["stopping_word"]
                     self.cut_short |= event["stop_type"] == "limit"
                     return
         raise lm15.TransportError("llama.cpp stopped before the reply was finished.")

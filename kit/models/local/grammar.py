@@ -1,6 +1,7 @@
 """Grammars that hold a model to one field of a JSON object, and to the comma or brace after it."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 Schema = dict[str, Any]
@@ -32,9 +33,20 @@ def text_grammar(closer: str) -> str:
     return f"root ::= ({_CHARACTER})* {_literal(chr(34) + closer)}"
 
 
-def label_grammar(labels: list[str], closer: str) -> str:
-    """The rest of a label whose opening quote is in the prompt."""
-    return "root ::= " + " | ".join(_literal(json.dumps(label, ensure_ascii=False)[1:] + closer) for label in labels)
+def choice_grammar(choices: tuple[str, ...]) -> str:
+    return "root ::= " + " | ".join(map(_literal, choices))
+
+
+@lru_cache(maxsize=64)
+def giveaways(choices: tuple[str, ...]) -> dict[str, str]:
+    """Each choice by its shortest beginning that occurs in no other. Once that is written, the rest is known."""
+    found = {}
+    for choice in choices:
+        others = "\n".join(other for other in choices if other != choice)
+        beginnings = (choice[:length] for length in range(1, len(choice) + 1))
+        if giveaway := next((beginning for beginning in beginnings if beginning not in others), None):
+            found[giveaway] = choice
+    return found
 
 
 def value_grammar(schema: Schema, definitions: Schema, closer: str, *, short: bool = False) -> str:
