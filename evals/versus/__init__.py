@@ -1,0 +1,1 @@
+"""The same work on the minis and on the real frameworks: python -m evals.versus"""
