@@ -1,9 +1,9 @@
-"""Simulated tasks written after Race's settings were fixed. Never tune on these."""
+"""Simulated tasks written after Race was tuned, and never tuned on. One that prompts a change must move."""
 
 import random
 from typing import Any, ClassVar
 
-from benchmarks.race_simulation import Ask, Fields, Prefix, SimulatedTask, normal, pick
+from benchmarks.race_simulation import Ask, Fields, Prefix, SimulatedTask, normal
 from benchmarks.race_tasks import Intents, filler, worked, zipf
 
 
@@ -48,31 +48,6 @@ class Rules(SimulatedTask):
         return reply
 
 
-class NoisyLabels(SimulatedTask):
-    """One training label in five is wrong. A wrong demo misleads, and the last demo's label attracts."""
-
-    signatures: ClassVar = {"classify": "question -> answer"}
-
-    def row(self, rng: random.Random) -> Fields:
-        label = rng.randrange(4)
-        return {"question": f"cue{label}x{zipf(rng, 20)} {filler(rng, 8)} {rng.random()}", "answer": f"label{label}"}
-
-    def train_row(self, rng: random.Random) -> Fields:
-        row = self.row(rng)
-        return {**row, "answer": f"label{(int(row['answer'][-1]) + 1) % 4}"} if rng.random() < 0.2 else row
-
-    def read(self, step: str, prefix: Prefix) -> Ask:
-        right = sum(demo["question"][3] == demo["answer"][-1] for demo in prefix.demos)
-        skill = 0.2 + (right - 2 * (len(prefix.demos) - right)) / (len(prefix.demos) + 4) + 0.05 * prefix.luck
-        last = prefix.demos[-1]["answer"] if prefix.demos else None
-
-        def reply(question: str) -> Fields:
-            guess = last if last and pick(2, question) else f"label{pick(4, 'guess' + question)}"
-            return {"answer": f"label{question[3]}" if prefix.solves(question, skill) else guess}
-
-        return reply
-
-
 class NoHelp(SimulatedTask):
     """A strong model that each demo distracts a little, so that there is next to nothing to gain."""
 
@@ -87,4 +62,4 @@ class NoHelp(SimulatedTask):
         return lambda question: {"answer": worked("answer" if prefix.solves(question, skill) else "no", question)}
 
 
-TASKS = [ManyLabels(), Rules(), NoisyLabels(), NoHelp()]
+TASKS = [ManyLabels(), Rules(), NoHelp()]

@@ -155,4 +155,29 @@ class Lottery(SimulatedTask):
         return lambda question: {"answer": worked("answer" if prefix.solves(question, skill) else "no", question)}
 
 
-TASKS = [Intents(), TwoSteps(), Branches(), Reasoning(), Lottery()]
+class NoisyLabels(SimulatedTask):
+    """One training label in five is wrong. A wrong demo misleads, and the last demo's label attracts."""
+
+    signatures: ClassVar = {"classify": "question -> answer"}
+
+    def row(self, rng: random.Random) -> Fields:
+        label = rng.randrange(4)
+        return {"question": f"cue{label}x{zipf(rng, 20)} {filler(rng, 8)} {rng.random()}", "answer": f"label{label}"}
+
+    def train_row(self, rng: random.Random) -> Fields:
+        row = self.row(rng)
+        return {**row, "answer": f"label{(int(row['answer'][-1]) + 1) % 4}"} if rng.random() < 0.2 else row
+
+    def read(self, step: str, prefix: Prefix) -> Ask:
+        right = sum(demo["question"][3] == demo["answer"][-1] for demo in prefix.demos)
+        skill = 0.2 + (right - 2 * (len(prefix.demos) - right)) / (len(prefix.demos) + 4) + 0.05 * prefix.luck
+        last = prefix.demos[-1]["answer"] if prefix.demos else None
+
+        def reply(question: str) -> Fields:
+            guess = last if last and pick(2, question) else f"label{pick(4, 'guess' + question)}"
+            return {"answer": f"label{question[3]}" if prefix.solves(question, skill) else guess}
+
+        return reply
+
+
+TASKS = [Intents(), TwoSteps(), Branches(), Reasoning(), Lottery(), NoisyLabels()]

@@ -14,11 +14,13 @@ from kit.optimize.pool import Pool
 
 WAVE = 6
 FEWEST_PASSES = 6
+LIGHT_PASSES = 12
 WANTED_PASSES = 16
 WANTED_A_PREDICTOR = 3
 TEACHER_LABELLED = 16
 TEACHER_WORKED = 4
 USUAL_SHARE = 0.15  # Of the race's rows.
+LIGHT_SHARE = 0.1
 HARD_SHARE = 0.5  # When hardly anything passes.
 RELUCTANCE = 0.01
 
@@ -31,7 +33,7 @@ class Bootstrapper:
             raise KitError(f"The teacher has no predictor named {missing[0]}. Give a teacher built like the student.")
 
     def fill(self, allowance: int, *, thorough: bool) -> None:
-        """Unless `thorough`, a lone predictor whose fields are all in the labels needs only one wave that passes."""
+        """Unless `thorough`, a lone predictor whose fields are all in the labels gets only a light pool."""
         pool = self._pool
         tried: dict[bool, set[Demo]] = {True: set(), False: set()}
         labelled = True
@@ -53,7 +55,8 @@ class Bootstrapper:
         pool = self._pool
         spent = len(pool.runs)
         if not thorough:
-            return not pool.passes and spent < 2 * WAVE
+            affordable = spent + WAVE <= allowance * LIGHT_SHARE or (not pool.passes and spent < 2 * WAVE)
+            return len(pool.passes) < LIGHT_PASSES and affordable
         if len(pool.passes) < FEWEST_PASSES:
             return spent + WAVE <= allowance * HARD_SHARE
         shown = {tag for row, _ in pool.passes for tag in row.tags}

@@ -16,7 +16,7 @@ SHORTLIST = 400  # Rows that are considered as demos, however many there are.
 PASS_MARK = 0.5
 NEAR_THE_BEST = 0.8
 ENOUGH_AT_THE_BEST = 4
-PLAIN_RUNS = 2
+PLAIN_RUNS = 1.5
 PLAIN_LABELLED = 13
 
 Step = tuple[dict[str, Any], dict[str, Any]]
@@ -63,7 +63,7 @@ class Pool:
         return max((len({str(output.get(field)) for output in outputs}) for field in fields), default=0)
 
     def plain_size(self, name: str) -> float:
-        """Characters of demos in an ordinary few-shot prompt: what two passing runs give, and labelled rows."""
+        """Characters of demos in an ordinary few-shot prompt: what a run or two gives, and labelled rows."""
         worked = {demo.row: size_of(demo.example) for demo in self.worked[name]}
         labelled = [size_of(demo.example) for demo in self._from_labels(name, {})]
         from_labels = min(PLAIN_LABELLED, len(labelled)) * fmean(labelled or [0])

@@ -18,6 +18,7 @@ HORIZON = 2  # The batches over which a rival's promise is judged.
 ENTRIES_CLOSE = 0.2  # With less of the allowance left, a newcomer could not prove itself.
 EARLIEST_FINISH = 0.7
 AGREEMENT = 0.03
+ROWS_FOR_A_TIE = 80  # On few rows, two candidates may tie only because all are easy or all hard.
 CHEAPER = 0.8
 
 
@@ -72,16 +73,25 @@ class Track:
         return sum(map(abs, gaps)) + 1 < AGREEMENT * len(gaps)
 
     def _settle_tie(self) -> None:
-        """Let the uncompiled program, or else the cheapest equal, catch up for as long as it does not fall behind."""
+        """Run the uncompiled program, then each cheaper prompt, beside the leader until it falls behind or holds."""
         leader = self._ranked(Beliefs(self.field))[0]
         self._round += 1
         for candidate in self._not_behind(leader):
-            while len(candidate.rows) < len(leader.rows) and leader.lead_over(candidate) <= 0:
-                if candidate is not self.field[0] and self._allowance.left < -self._batch:
+            while leader.lead_over(candidate) <= 0:
+                if not self._test_tie(candidate, leader):
                     return
-                self._advance(candidate)
-            if leader.lead_over(candidate) <= 0:
-                return
+
+    def _test_tie(self, candidate: Candidate, leader: Candidate) -> bool:
+        """Run one more batch, or return False if the tie must stand."""
+        if len(candidate.rows) < len(leader.rows):
+            if candidate is not self.field[0] and self._allowance.left < -self._batch:
+                return False
+            self._advance(candidate)
+        elif candidate is not leader and len(leader.rows) < ROWS_FOR_A_TIE and self._can_run(leader):
+            self._advance(leader)
+        else:
+            return False
+        return True
 
     def _not_behind(self, leader: Candidate) -> list[Candidate]:
         uncompiled, *others = self.field

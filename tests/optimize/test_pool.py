@@ -104,7 +104,7 @@ def test_a_teacher_misled_by_the_form_of_the_labels_tries_without_them():
         return {"answer": "this or else that"} if prompt.demos else solves(prompt)
 
     pool = filled(misled, dspy.Predict("question -> answer"), train, metric=lambda gold, got: got.answer in gold.answer)
-    assert len(pool.worked["self"]) == 6
+    assert len(pool.worked["self"]) == 12
 
 
 def test_when_nothing_passes_the_commonest_failure_is_shown():

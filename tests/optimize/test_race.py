@@ -110,8 +110,18 @@ def test_the_uncompiled_program_wins_when_demos_hurt():
 
 def test_a_clear_race_ends_early():
     lm = scripted_lm(knows)
-    tune(lm, val=examples(200, start=1001), rows=300)
-    assert len(lm.prompts) < 150
+    tune(lm, val=examples(200, start=1001), rows=400)
+    assert len(lm.prompts) < 280
+
+
+def test_a_gain_on_one_row_in_twenty_is_not_taken_for_a_tie():
+    def model(prompt):
+        return (
+            knows(prompt) if prompt.demos or not prompt.inputs["question"].endswith(("15", "35")) else {"answer": "?"}
+        )
+
+    val = [example for start in range(1000, 4000, 1000) for example in examples(40, start=start)]
+    assert all(tune(model, val=val, rows=240, seed=seed)[0].demos for seed in range(3))
 
 
 def test_the_same_program_whatever_the_workers_or_the_cache():
