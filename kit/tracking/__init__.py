@@ -1,7 +1,7 @@
 """Runs and traces in MLflow. Until `track()` is called, everything here is a no-op and MLflow is not imported."""
 
 from kit.tracking.model import log_model
-from kit.tracking.recorded import read_artifact
+from kit.tracking.recorded import read_artifact, read_trace
 from kit.tracking.rows import RowTrace, row_trace
 from kit.tracking.runs import Run, run
 from kit.tracking.session import flush, is_tracking, track, untraced, untrack
@@ -13,6 +13,7 @@ __all__ = [
     "is_tracking",
     "log_model",
     "read_artifact",
+    "read_trace",
     "row_trace",
     "run",
     "track",

@@ -2,27 +2,28 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kit.errors import KitError
 from kit.redaction import redact
 from kit.tracking import context
+from kit.tracking.session import flush
 
 if TYPE_CHECKING:
-    from mlflow.entities import RunInfo
+    from mlflow.entities import RunInfo, Trace
 
     from kit.tracking.stores import Store
 
 
 def read_artifact(run: str, name: str) -> str:
     """The text of an artifact. `run` is a run's name (the latest of that name) or the start of its id."""
-    if not context.session:
-        raise KitError("Tracking is off, so there are no runs to read. Call kit.track() first.")
+    stores = _searchable()
     from mlflow import MlflowException
 
     try:
-        store, info = _find(run, [each for store in context.session.stores.searchable() for each in _runs(store)])
+        store, info = _find(run, [each for store in stores for each in _runs(store)])
         with tempfile.TemporaryDirectory() as folder:
             if name not in {file.path for file in store.client.list_artifacts(info.run_id, name.rpartition("/")[0])}:
                 raise KitError(
@@ -31,6 +32,24 @@ def read_artifact(run: str, name: str) -> str:
             return Path(store.client.download_artifacts(info.run_id, name, folder)).read_text(encoding="utf-8")
     except MlflowException as error:
         raise KitError(redact(f"Cannot read the run {run!r}: {error}")) from None
+
+
+def read_trace(trace_id: str) -> "Trace":
+    """A finished trace, such as a row's, from wherever it was stored."""
+    stores = _searchable()
+    from mlflow import MlflowException
+
+    flush()
+    for store in stores:
+        with suppress(MlflowException):
+            return store.client.get_trace(trace_id, display=False)
+    raise KitError(f"No stored trace has the id {trace_id!r}. Give the id of a trace that has ended.")
+
+
+def _searchable() -> "list[Store]":
+    if not context.session:
+        raise KitError("Tracking is off, so there is nothing to read. Call kit.track() first.")
+    return context.session.stores.searchable()
 
 
 def _runs(store: "Store") -> "Iterator[tuple[Store, RunInfo]]":

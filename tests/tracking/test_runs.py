@@ -56,6 +56,14 @@ def test_rows_on_other_threads_are_scored_traces_of_the_run(traces):
     assert [trace.info.tags["row"] for trace in traces(filter_string="feedback.score < 1")] == ["0"]
 
 
+def test_a_trace_is_read_back_as_soon_as_it_ends(traces):
+    with tracking.row_trace("row", {}) as row:
+        line(a=lambda state: {}).invoke({})
+    assert shape(tracking.read_trace(row.id)) == "row(LangGraph(a))"
+    with pytest.raises(KitError, match="No stored trace has the id 'tr-0'"):
+        tracking.read_trace("tr-0")
+
+
 def test_artifacts_are_read_back_by_name_or_id(traces, caplog):
     with tracking.run("it's 100%") as run:
         run.table("rows.json", iter([{"a": "007"}, {"b": float("nan"), "a": "é\n"}]))
