@@ -24,7 +24,7 @@ COLUMNS = ["Problems", "Design", "Rows", "Score", "Calls a row", "Tokens a row",
 DESIGNS: dict[str, tuple[Any, str, int]] = {
     "chain-of-thought": (one_step.build(dspy.ChainOfThought(Solve)), "question", 256),
     "agent": (agent.build([calculate]), "request", 64),
-    "planner": (planner.build([calculate]), "question", 64),
+    "planner": (planner.build([calculate], turns_a_step=2), "question", 64),
     "rewoo": (rewoo.build(calculate), "question", 64),
     "reflexion": (reflexion.build(), "question", 64),
 }

@@ -1,4 +1,4 @@
-"""Scores of the example designs on the local model: python -m benchmarks.gallery NAME... [--compile] [--limit N]
+"""Scores of the example designs on the local model: python -m benchmarks.gallery NAME... [--compile [OPTIMIZER]]
 
 Each design runs the test split of evals/NAME.py, as `kit eval` or `kit compile` would. Replies are cached on disk, so
 a run that is cut short carries on where it stopped.
@@ -11,6 +11,7 @@ from importlib import import_module
 import dspy
 
 import kit
+from kit.cli.compile import OPTIMIZERS
 from kit.cli.options import SPLITS, count, limited
 from kit.evaluation.report import Report
 from kit.evaluation.wording import Estimate
@@ -33,12 +34,12 @@ def exits(report: Report) -> str:
     return ", ".join(f"{status} {rows}" for status, rows in statuses.most_common())
 
 
-def measure(name: str, tune: bool, limit: int | None, model: str | None) -> str:
+def measure(name: str, optimizer: str | None, limit: int | None, model: str | None) -> str:
     task = import_module(f"evals.{name}").task
     splits = {split: limited(task.split(split), limit) for split in SPLITS}
     with dspy.context(lm=kit.lm(model or task.lm)):
-        if tune:
-            result = kit.compile(task.graph, task.metric, optimizer=task.optimizer, **splits, **task.options)
+        if optimizer:
+            result = kit.compile(task.graph, task.metric, optimizer=optimizer, **splits, **task.options)
             assert result.before and result.after
             last, scores = result.after, [score(result.before), score(result.after), result.comparison]
         else:
@@ -50,7 +51,7 @@ def measure(name: str, tune: bool, limit: int | None, model: str | None) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(DESIGNS)}")
-    parser.add_argument("--compile", action="store_true", help="also compile, and score the result")
+    parser.add_argument("--compile", nargs="?", const="race", choices=OPTIMIZERS, help="also compile (default: race)")
     parser.add_argument("--limit", type=count, metavar="N", help="use at most N rows of each split")
     parser.add_argument("--lm", metavar="MODEL", help="default: each task's own")
     args = parser.parse_args()

@@ -16,7 +16,7 @@ from kit.bridge.outcome import outcome_of
 from programs.agent import transcript
 from programs.inventory import PLAYERS, STARTING_COUNT, TOOLS, Item, World
 
-TRAIN, VAL, TEST = 24, 12, 18
+TRAIN, VAL, TEST = 24, 12, 12
 SENDER = "Knight"
 OTHERS = [player for player in PLAYERS if player != SENDER]
 GIFTS = ["Give {0} {1} to {2}.", "Send {2} {0} {1}.", "{2} needs {0} of my {1}.", "Hand {0} {1} over to {2}."]

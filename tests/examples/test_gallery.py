@@ -55,6 +55,6 @@ def test_the_commands_work(name, monkeypatch, capsys):
 
 def test_the_benchmarks_fill_every_column():
     lm = scripted_lm(REPLY)
-    assert gallery.measure("rewoo", False, 2, lm).endswith("| 2.0 | solved 2 |")
+    assert gallery.measure("rewoo", None, 2, lm).endswith("| 2.0 | solved 2 |")
     for name in arithmetic.DESIGNS:
         assert len(arithmetic.measure(name, splits()["test"][:1], lm)) == len(arithmetic.COLUMNS) - 1
