@@ -28,7 +28,7 @@ from kit.models.usage import Call
 from kit.private.dspy_models import cache_get, cache_key, cache_put, listed_price
 
 _CACHE_FORMAT = "kit-langchain-reply-1"
-_PROVIDERS = {"google_genai": "gemini", "google_vertexai": "vertex", "mistral": "mistral", "amazon_bedrock": "bedrock"}
+_PROVIDERS = {"google_genai": "gemini", "google_vertexai": "vertex", "amazon_bedrock": "bedrock"}
 
 
 def model_name(model: BaseChatModel, **options: Any) -> str:
@@ -60,7 +60,8 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         self.chat_model = model
         name = model_name(model, **options)
         key = cache_key(self.request) if self.request else None
-        super().__init__(name, key or (self.own_cache and uuid.uuid4().hex))
+        # A key of its own makes the gateway look in the user's cache, whose hits must not count as spending.
+        super().__init__(name, key or (None if self.own_cache is None else uuid.uuid4().hex))
         self.request = self.request if key else None
         self.id = str(run.run_id) if run else None
 
@@ -75,7 +76,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
 
     def _for_trial(self, model: BaseChatModel, trial: int) -> BaseChatModel:
         """Get past the user's own cache and fixed seed, either of which would repeat the first trial."""
-        changes: dict[str, Any] = {"cache": False} if self.own_cache else {}
+        changes: dict[str, Any] = {} if self.own_cache is None else {"cache": False}
         self.own_cache = None
         if isinstance(seed := self.options.get("seed"), int):
             self.options = {**self.options, "seed": seed + trial}
@@ -91,7 +92,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
             # A fresh id, or `add_messages` would take the reply for an edit of the original.
             replies = [m.model_copy(update={"id": f"lc_run--{uuid.uuid4()}"}) for m in messages_from_dict(record)]
             return ChatResult(generations=[ChatGeneration(message=reply) for reply in replies])
-        if self.own_cache:
+        if self.own_cache is not None:
             prompt = dumps([message.model_copy(update={"id": None}) for message in self.messages])
             found = self.own_cache.lookup(prompt, self.chat_model._get_llm_string(**self.options))
             if isinstance(found, list):

@@ -10,7 +10,8 @@ from kit.models import scope
 
 
 def install() -> None:
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit: Any = ThreadPoolExecutor.submit
 
     @wraps(start)
     def start_in_scope(thread: threading.Thread) -> None:

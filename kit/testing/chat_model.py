@@ -63,12 +63,14 @@ class ScriptedChatModel(BaseChatModel):
     def _stream(self, messages: Any, stop: Any = None, run_manager: Any = None, **kwargs: Any) -> Iterator[Any]:
         reply: Any = self._generate(messages, **kwargs).generations[0].message
         for token in split_tokens(reply.text):
-            yield ChatGenerationChunk(message=AIMessageChunk(token))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=token))
         calls: Any = [
             {"name": call["name"], "args": json.dumps(call["args"]), "id": call["id"], "index": index}
             for index, call in enumerate(reply.tool_calls)
         ]
-        last = AIMessageChunk("", tool_call_chunks=calls, usage_metadata=reply.usage_metadata, chunk_position="last")
+        last = AIMessageChunk(
+            content="", tool_call_chunks=calls, usage_metadata=reply.usage_metadata, chunk_position="last"
+        )
         yield ChatGenerationChunk(message=last)
 
 

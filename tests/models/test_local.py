@@ -188,6 +188,25 @@ def test_a_gguf_file_loads_and_wrong_files_are_named(babbler, checkpoint, tmp_pa
         babbler("hi", temprature=1)
 
 
+def test_a_repository_of_gguf_files_is_fetched_once(babbler, tmp_path, monkeypatch):
+    repository, fetched = tmp_path / "hub/models--owner--tiny", []
+
+    def download(name, file):
+        fetched.append(file)
+        for path, text in [(repository / "refs/main", "0" * 40), (repository / "snapshots" / ("0" * 40) / file, "")]:
+            path.parent.mkdir(parents=True)
+            path.write_text(text)
+        return path
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(
+        "huggingface_hub.list_repo_files", lambda name: ["a-F16.gguf", "a-Q8_0.gguf", "mmproj-q8_0.gguf"]
+    )
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert weights.gguf_file("owner/tiny") == weights.gguf_file("owner/tiny")
+    assert fetched == ["a-Q8_0.gguf"]
+
+
 def test_nothing_is_loaded_until_a_call_misses_the_cache(babbler, monkeypatch):
     cached = babbler.copy(cache=True)
     reply = cached("hi")

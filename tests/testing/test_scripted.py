@@ -67,6 +67,15 @@ def test_it_drives_react(adapter):
     assert answer.startswith("sum") and "42" in answer
 
 
+def test_a_function_that_counts_is_cached_only_for_its_own_model():
+    def counting():
+        numbers = iter("abc")
+        return scripted_lm(lambda prompt: next(numbers), cache=True)
+
+    first, second = counting(), counting()
+    assert [first("x"), first("y"), first("x"), second("y")] == [["a"], ["b"], ["a"], ["a"]]
+
+
 def test_it_streams_word_by_word():
     listener = dspy.streaming.StreamListener("answer")
     stream = dspy.streamify(dspy.Predict("question -> answer"), stream_listeners=[listener], async_streaming=False)

@@ -14,6 +14,7 @@ from dspy import lm15
 from kit.models.failures import ModelSetupError
 from kit.models.local import weights
 from kit.models.local.runtime import DEFAULT_MAX_TOKENS, check_supported, runtime_for
+from kit.models.local.server import exiting
 from kit.models.prices import FREE
 from kit.models.short import ShortAdapter
 
@@ -53,6 +54,8 @@ class _Local:
     def _start(self, request: lm15.Request, deliver: Callable[[Any], object]) -> threading.Event:
         """Answer on a thread, so that a slow reader never holds the model. Set the event to abandon the reply."""
         check_supported(request)
+        if exiting.is_set():
+            raise ModelSetupError("The local model has stopped, because the process is exiting.")
         abandoned = threading.Event()
 
         def answer() -> None:
@@ -60,7 +63,8 @@ class _Local:
                 for event in runtime_for(self.source, self.context).answer(request, abandoned):
                     deliver(event)
             except Exception as error:
-                deliver(error)
+                if not exiting.is_set():  # only a daemon thread is still waiting, and it would print a traceback
+                    deliver(error)
 
         threading.Thread(target=answer, name="kit-local-model", daemon=True).start()
         return abandoned

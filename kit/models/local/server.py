@@ -27,6 +27,7 @@ _SPINS_BEFORE_SLEEP = "1000"
 _MOST_THREADS = 8
 
 _lifecycle = threading.Lock()
+exiting = threading.Event()
 
 
 class Server:
@@ -35,7 +36,7 @@ class Server:
         self._owner = os.getpid()
         with _lifecycle:
             llama = _import_llama()
-            atexit.register(self.stop)
+            atexit.register(self._stop_at_exit)
             self._native = None
             try:
                 self._native = llama.Server(self._parameters(llama, weights, context, snapshots))
@@ -62,7 +63,8 @@ class Server:
             cpu.n_threads, cpu.poll = thread_count(), 0
         return parameters
 
-    def stop(self) -> None:
+    def _stop_at_exit(self) -> None:
+        exiting.set()
         with _lifecycle:
             if os.getpid() == self._owner:
                 self._native = None
