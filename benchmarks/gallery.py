@@ -7,6 +7,7 @@ a run that is cut short carries on where it stopped.
 import argparse
 from collections import Counter
 from importlib import import_module
+from typing import Any
 
 import dspy
 
@@ -36,7 +37,7 @@ def exits(report: Report) -> str:
 
 def measure(name: str, optimizer: str | None, limit: int | None, model: str | None) -> str:
     task = import_module(f"evals.{name}").task
-    splits = {split: limited(task.split(split), limit) for split in SPLITS}
+    splits: dict[str, Any] = {split: limited(task.split(split), limit) for split in SPLITS}
     with dspy.context(lm=kit.lm(model or task.lm)):
         if optimizer:
             result = kit.compile(task.graph, task.metric, optimizer=optimizer, **splits, **task.options)

@@ -5,7 +5,7 @@ kit run evals/tickets.py -i ticket="I was charged twice." pauses for approval, t
 
 import random
 import re
-from pathlib import Path
+from typing import Any
 
 import dspy
 
@@ -22,7 +22,7 @@ PERIOD = re.compile(r"\d+ (?:day|hour)")
 
 
 def deliver(text: str) -> str:
-    append_rows(Path(".kit/outbox.jsonl"), [{"key": effect_key(), "text": text}])
+    append_rows(".kit/outbox.jsonl", [{"key": effect_key(), "text": text}])
     return text
 
 
@@ -63,5 +63,5 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
 
 
 graph = build(deliver, checkpointer=kit.checkpointer(".kit/threads.db"))
-splits = {name: rows(part) for name, part in PER_CATEGORY.items()}
+splits: dict[str, Any] = {name: rows(part) for name, part in PER_CATEGORY.items()}
 task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **splits)

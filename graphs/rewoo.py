@@ -35,8 +35,8 @@ def build(tool: Tool, *, checkpointer: Any = None) -> CompiledStateGraph:
     def dispatch(state: State) -> list[Send] | str:
         return [Send("work", step) for step in ready(state["calculations"], state["results"]).items()] or "solve"
 
-    def work(step: Any) -> State:
-        placeholder, text = step
+    def work(state: Any) -> State:
+        placeholder, text = state  # A Send gives this node one step in place of the whole state.
         return {"results": {placeholder: tool(text) or None}}
 
     def solve(state: State) -> State:

@@ -42,8 +42,8 @@ def build(sources: Mapping[str, Callable[[str], list[str]]], *, checkpointer: An
         searches = [Send("search", {"source": name, "query": state.get("query")}) for name in sources]
         return searches if state["status"] == RUNNING else "reply"
 
-    def search(job: Any) -> State:
-        return {"found": {job["source"]: result if isinstance(result := find(**job), list) else None}}
+    def search(state: Any) -> State:
+        return {"found": {state["source"]: result if isinstance(result := find(**state), list) else None}}
 
     def merge(state: State) -> State:
         hits = [(name, passage) for name in sources for passage in state["found"][name] or []]

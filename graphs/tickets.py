@@ -45,10 +45,9 @@ def build(deliver: Callable[[str], str], *, max_tokens: int = 30_000, checkpoint
         return {"objection": objection, "objections": [*state["objections"], objection]}
 
     def send(state: State) -> State:
-        sent = send_reply(state["reply"])
-        return (
-            {"status": f"not sent: {sent['error']}"} if isinstance(sent, Failure) else {"reply": sent, "status": "sent"}
-        )
+        if isinstance(sent := send_reply(state["reply"]), Failure):
+            return {"status": f"not sent: {sent['error']}"}
+        return {"reply": sent, "status": "sent"}
 
     def trouble(state: State) -> str | None:
         if state["status"] != RUNNING:
