@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import dspy
 
@@ -37,6 +38,20 @@ class Job(NamedTuple):
     label: str = ""
 
 
+class Placement(Protocol):
+    """Somewhere else for rows to run. There, they go through `Runner.run_job` too."""
+
+    capacity: int
+
+    def run_job(self, runner: "Runner", job: Job) -> Row: ...
+
+    def adopt(self, program: GraphProgram) -> GraphProgram:
+        """A copy whose calls run there, for optimizers that call the program themselves."""
+
+
+placement: ContextVar[Placement | None] = ContextVar("kit_placement", default=None)
+
+
 class _Steps(list[Any]):
     """DSPy's trace, with each step's inputs as they were at the time."""
 
@@ -47,7 +62,7 @@ class _Steps(list[Any]):
 
 @dataclass
 class Runner:
-    metric: Metric
+    metric: Metric | None  # None leaves the grading to whoever asked for the row.
     workers: int | None = None
     checks: Checks | None = None
     keep_calls: bool = False
@@ -73,7 +88,8 @@ class Runner:
 
     def stream(self, jobs: Sequence[Job], label: str) -> Generator[Row | Halt, None, None]:
         """Each job's row as it finishes, or the `Halt` that kept it from finishing."""
-        workers = self.workers or suggested_workers(dspy.settings.lm)
+        elsewhere = placement.get()
+        workers = self.workers or (elsewhere.capacity if elsewhere else suggested_workers(dspy.settings.lm))
         results = as_finished(self._run_or_halt, jobs, workers, supervised(self.keep_calls))
         with progress.bar(label, len(jobs)) as bar, closing(results):
             for result in results:
@@ -82,7 +98,7 @@ class Runner:
 
     def _run_or_halt(self, job: Job) -> Row | Halt:
         try:
-            return self.run_job(job)
+            return elsewhere.run_job(self, job) if (elsewhere := placement.get()) else self.run_job(job)
         except Halt as halt:
             return halt
 
@@ -93,7 +109,8 @@ class Runner:
             row = patiently(lambda: self._attempt(job, inputs))
             row.trace_id = trace.id
             if trace.id:
-                trace.finish(row.outputs, {"score": row.score, **row.parts}, row.feedback, row.error)
+                scores = {} if self.metric is None else {"score": row.score, **row.parts}
+                trace.finish(row.outputs, scores, row.feedback, row.error)
         return row
 
     def _attempt(self, job: Job, inputs: dict[str, Any]) -> Row:
@@ -125,6 +142,8 @@ class Runner:
         return row
 
     def _grade(self, job: Job, prediction: Any, steps: list[Any]) -> Grade:
+        if self.metric is None:
+            return Grade(0.0)
         try:
             with dspy.context(trace=[]):  # A judge's calls are no step of the program.
                 return grade(self.metric, job.example, prediction, steps if job.bootstrapping else None)

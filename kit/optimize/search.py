@@ -10,6 +10,7 @@ import dspy
 from kit.bridge.program import GraphProgram
 from kit.errors import Halt, KitError
 from kit.evaluation.metric import PASS_MARK
+from kit.evaluation.runner import placement
 from kit.models.budget import Budget, BudgetExceeded
 from kit.models.patience import supervised
 from kit.models.replay import replayable
@@ -50,9 +51,10 @@ class Search:
         return tuned
 
     def _once(self, student: GraphProgram, splits: Splits, reserve: Reserve) -> GraphProgram:
+        copy = elsewhere.adopt(student) if (elsewhere := placement.get()) else student.deepcopy()
         try:
             with supervised(), replayable(), dspy.context(kit_row_gate=reserve.gate), redirect_stdout(sys.stderr):
-                tuned = optimizers.run(self.optimizer, student.deepcopy(), splits)
+                tuned = optimizers.run(self.optimizer, copy, splits)
         except Halt as halt:
             if not isinstance(halt.error, BudgetExceeded):
                 raise
