@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-model", action="store_true", help="also log the tuned graph as an MLflow model")
     options.add_data(parser)
     options.add_budget(parser)
+    options.add_temporal(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
     task, name = options.task(args), options.task_name(args)
     program, metric = options.program(args, task), options.required(task, "metric")
     options.required(task, "train")
-    splits: dict[str, Any] = {split: options.limited(rows, args.limit) for split in options.SPLITS if (rows := task.split(split))}
+    splits: dict[str, Any] = {
+        split: options.limited(rows, args.limit) for split in options.SPLITS if (rows := task.split(split))
+    }
     out = Path(args.out or f"tuned/{name}.json")
     check_writable(out)
     chosen: dict[str, Any] = {
@@ -48,18 +51,21 @@ def run(args: argparse.Namespace) -> int:
     else:
         kit.track()
     try:
-        result = kit.compile(
-            program,
-            metric,
-            **splits,
-            optimizer=args.optimizer or task.optimizer,
-            workers=args.workers,
-            budget=options.budget(args),
-            checks=task.checks,
-            seed=args.seed,
-            name=f"compile {name}",
-            **chosen,
-        )
+        with options.fleet(args, task) as fleet:
+            result = kit.compile(
+                program,
+                metric,
+                **splits,
+                optimizer=args.optimizer or task.optimizer,
+                workers=args.workers or (fleet.capacity if fleet else None),
+                budget=options.budget(args),
+                checks=task.checks,
+                seed=args.seed,
+                name=f"compile {name}",
+                **chosen,
+            )
+            if fleet and not result.complete:
+                fleet.leave_unfinished()
     except _Estimated:
         return 0
     result.program.save(out)

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--append-failures", metavar="FILE", help="add the failed rows to a data file")
     options.add_data(parser)
     options.add_budget(parser)
+    options.add_temporal(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,17 +37,18 @@ def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.export, args.append_failures)):
         writable(path)
     kit.track()
-    report = kit.evaluate(
-        program,
-        metric,
-        rows,
-        trials=args.trials,
-        workers=args.workers,
-        budget=options.budget(args),
-        checks=task.checks,
-        keep_calls=bool(args.export_chats),
-        name=args.name or f"eval {options.task_name(args)}",
-    )
+    with options.fleet(args, task):
+        report = kit.evaluate(
+            program,
+            metric,
+            rows,
+            trials=args.trials,
+            workers=args.workers,
+            budget=options.budget(args),
+            checks=task.checks,
+            keep_calls=bool(args.export_chats),
+            name=args.name or f"eval {options.task_name(args)}",
+        )
     output.show(report, report.to_dict())
     for method, path in files.items():
         if path:

@@ -20,6 +20,7 @@ COMMANDS = {
     "show": "show a graph, its predictors and the exact prompts",
     "run": "run a durable thread",
     "threads": "list, show, answer, fork, replay and prune threads",
+    "worker": "serve a task's rows and its graph from a Temporal server",
     "ui": "open the MLflow UI on this project's runs",
 }
 

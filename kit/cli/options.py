@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from kit.bridge.program import GraphProgram
     from kit.evaluation.task import Task
     from kit.models.budget import Budget
+    from kit.temporal import Fleet
 
 SPLITS = ("train", "val", "test")
 
@@ -55,7 +57,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--temperature", type=amount, metavar="T")
 
 
-def add_data(parser: argparse.ArgumentParser) -> None:
+def add_data(parser: argparse.ArgumentParser, effects: bool = True) -> None:
     group = parser.add_argument_group("data and metric (these replace an eval script's own)")
     for split in SPLITS:
         group.add_argument(f"--{split}", metavar="FILE", help=f"the {split} rows")
@@ -66,7 +68,8 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--on-interrupt", type=value, metavar="ANSWER", help="the answer to every pause, as JSON or text"
     )
-    group.add_argument("--allow-effects", action="store_true", help="really run tools that have no stand-in")
+    if effects:
+        group.add_argument("--allow-effects", action="store_true", help="really run tools that have no stand-in")
 
 
 def add_budget(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +77,26 @@ def add_budget(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--workers", type=count, metavar="N", help="rows to run at once")
     for name, kind in (("calls", count), ("tokens", count), ("dollars", amount), ("seconds", amount)):
         group.add_argument(f"--max-{name}", type=kind, metavar="N", help=f"stop at this many {name}")
+
+
+def add_temporal(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument("--temporal", metavar="ADDRESS", required=required, help="a Temporal server, as HOST:PORT")
+
+
+def shared_with_workers(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that change a score and that a worker must be given too."""
+    return {"--metric": args.metric, "--on-interrupt": args.on_interrupt}
+
+
+def fleet(args: argparse.Namespace, loaded: "Task") -> "AbstractContextManager[Fleet | None]":
+    """A block whose rows run on the workers, if `--temporal` was given."""
+    if args.temporal is None:
+        return nullcontext()
+    from kit.temporal import Fleet
+
+    # The same job is resumed whatever its budget, workers or output files.
+    job = [vars(args).get(name) for name in ("command", "split", "program", "optimizer", "seed")]
+    return Fleet(args.temporal, args.task, loaded, name=repr(job), options=shared_with_workers(args))
 
 
 def budget(args: argparse.Namespace) -> "Budget | None":

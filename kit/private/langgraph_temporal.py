@@ -1,0 +1,41 @@
+"""Where running a node in another process reaches into LangGraph."""
+
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph._internal._config import DEFAULT_RECURSION_LIMIT, patch_configurable
+from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR, CONFIG_KEY_READ_STATE
+from langgraph._internal._runnable import RunnableCallable
+from langgraph.errors import NodeError
+from langgraph.graph import StateGraph
+
+DEFAULT_MAX_STEPS = int(DEFAULT_RECURSION_LIMIT)
+
+
+def async_only(coroutine: Callable[..., Any]) -> Runnable[Any, Any]:
+    """A node or router that never asks for a thread, which a workflow does not have."""
+    return RunnableCallable(None, coroutine, trace=False)
+
+
+def without_node_defaults(builder: StateGraph[Any]) -> StateGraph[Any]:
+    """For a copy of a builder that was compiled: the defaults are in its nodes, and would be applied again."""
+    builder._node_defaults = type(builder._node_defaults)()
+    return builder
+
+
+def state_beside(node_input: Any, config: RunnableConfig) -> Any:
+    """The graph's state if the node was sent bare tool calls, since `ToolNode` then reads it from the config."""
+    last = node_input[-1] if isinstance(node_input, list) and node_input else None
+    is_tool_call = isinstance(last, dict) and last.get("type") == "tool_call"
+    return config["configurable"][CONFIG_KEY_READ_STATE]() if is_tool_call else None
+
+
+def handled_error(config: RunnableConfig) -> NodeError | None:
+    return config["configurable"].get(CONFIG_KEY_NODE_ERROR)
+
+
+def supplying(config: RunnableConfig, state: Any, error: NodeError | None) -> RunnableConfig:
+    """A node's config, with what `state_beside` and `handled_error` gave in the other process."""
+    patch: dict[str, Any] = {} if state is None else {CONFIG_KEY_READ_STATE: lambda: state}
+    return patch_configurable(config, patch | ({CONFIG_KEY_NODE_ERROR: error} if error else {}))

@@ -1,0 +1,1 @@
+"""A graph as a workflow, with its nodes as activities."""

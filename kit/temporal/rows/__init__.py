@@ -1,0 +1,1 @@
+"""Evaluating and compiling on workers: one small workflow a row."""

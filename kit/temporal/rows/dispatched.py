@@ -1,0 +1,57 @@
+"""A program whose calls run on workers, for optimizers that call it themselves and grade the result."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import dspy
+
+from kit.bridge.journal import Journal
+from kit.bridge.outcome import Outcome
+from kit.bridge.program import GraphProgram
+from kit.evaluation.runner import placement
+from kit.private.dspy_lead import attach
+from kit.temporal.rows.results import Result
+
+
+class Dispatched(GraphProgram):
+    """Outside a fleet's block it is an ordinary program."""
+
+    @classmethod
+    def of(cls, program: GraphProgram) -> "Dispatched":
+        twin: Any = program.deepcopy()
+        twin.__class__ = cls
+        return twin
+
+    def explore(self, examples: list[dspy.Example], workers: int) -> list[Exception]:
+        token = placement.set(None)  # Discovery needs the predictors themselves.
+        try:
+            return super().explore(examples, workers)
+        finally:
+            placement.reset(token)
+
+    def _start(self, inputs: dict[str, Any]) -> Any:
+        fleet: Any = placement.get()
+        if fleet is None:
+            return super()._start(inputs)
+        return _RemoteRun(self, lambda: fleet.run_unscored(self, inputs))
+
+
+class _RemoteRun:
+    """As much of a `Run` as `GraphProgram.forward` uses."""
+
+    def __init__(self, program: GraphProgram, run: Callable[[], Result]) -> None:
+        self._program, self._run = program, run
+        self.journal, self.outcome = Journal(), Outcome()
+
+    def finish(self, on_event_loop: bool) -> dspy.Prediction:
+        result = self._run()
+        self.outcome = result.as_outcome()
+        if result.error:
+            attach(error := result.as_error(self._program.binding.stand_ins), self.outcome)
+            raise error
+        attach(prediction := result.row["prediction"], self.outcome)
+        return prediction
+
+    async def afinish(self) -> dspy.Prediction:
+        return await asyncio.to_thread(self.finish, False)
