@@ -22,11 +22,13 @@ _SECRET_VARIABLE = re.compile(rf"(?:{_NAME}|(?:^|_)(?:token|pass)|._pwd)(?:_\w{{
 _KEY_VARIABLE = re.compile(r"(?:^|_)(?:key|pat)(?:_\d+)?$", re.IGNORECASE)
 # A bare "token" is as often a word of text or a page marker; only a long unbroken one counts.
 _TOKEN_FIELD = re.compile(r"(?:^|[_-])token$", re.IGNORECASE)
-_TOKEN_VALUE = re.compile(r"\S{12,}")
+_TOKEN_VALUE = re.compile(r"\S{12,}\Z")
+_ANY_VALUE = re.compile("")
 _WORDS = re.compile(r"[a-z]{1,14}(?:[_.-][a-z]{1,14})*")
 _NAME_HINTS = ("key", "secret", "passw", "passphrase", "token", "authorization", "credential", "cookie")
 # Such a word is common in prose. It is a hint only where a value follows it.
 _ASSIGNMENTS = {hint: re.compile(rf"""{hint}(?:d|ord|s)?\\?["']?\s?[:=]""") for hint in _NAME_HINTS}
+_ASSIGNMENTS["key"] = re.compile(r"""key(?<!"key)\\?["']?\s?[:=]""")
 _ASSIGNMENTS["token"] = re.compile(r"""token\\?["']?\s?[:=]""")
 
 # Each rule is (lower-case hints, pattern). Looking for a hint costs a hundredth of running the pattern.
@@ -78,24 +80,31 @@ def is_secret_field(name: object, value: object) -> bool:
     """Whether a mapping's entry is a secret by its name, whatever the value looks like."""
     if not (isinstance(name, str) and isinstance(value, str) and value):
         return False
-    return bool(_SECRET_FIELD.search(name) or (_TOKEN_FIELD.search(name) and _TOKEN_VALUE.fullmatch(value)))
+    shape = _secret_shape(name)
+    return bool(shape and shape.match(value))
+
+
+@lru_cache(maxsize=4096)
+def _secret_shape(name: str) -> re.Pattern[str] | None:
+    """What a value under this name must look like to be a secret. Cached, since the same names come again and again."""
+    if _SECRET_FIELD.search(name):
+        return _ANY_VALUE
+    return _TOKEN_VALUE if _TOKEN_FIELD.search(name) else None
 
 
 class Redactor:
     """The rules and the secrets known at this moment. Reuse one for many values: reading the environment is slow."""
 
     def __init__(self) -> None:
-        found = {value for name, value in os.environ.copy().items() if _is_secret_variable(name, value)}
+        variables = ((name, os.environ.get(name, "")) for name in filter(_is_secret_name, os.environ))
+        found = {value for name, value in variables if _is_secret_variable(name, value)}
         self._secrets = sorted(found | _added_secrets, key=len, reverse=True)
         self._patterns = list(_added_patterns)
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
-        lowered = text.lower()
-        for hints, pattern in _RULES:
-            if _has_hint(lowered, hints):
-                text = pattern.sub(rf"\g<1>{MASK}" if pattern.groups else MASK, text)
+        text = _mask_short(text) if len(text) < 64 else _mask_shapes(text)
         for pattern in self._patterns:
             text = pattern.sub(MASK, text)
         return text
@@ -128,6 +137,17 @@ class Redactor:
 _ALL_HINTS = tuple({hint: None for hints, _ in _RULES for hint in hints})
 
 
+def _mask_shapes(text: str) -> str:
+    lowered = text.lower()
+    for hints, pattern in _RULES:
+        if _has_hint(lowered, hints):
+            text = pattern.sub(rf"\g<1>{MASK}" if pattern.groups else MASK, text)
+    return text
+
+
+_mask_short = lru_cache(maxsize=4096)(_mask_shapes)  # Field names and labels repeat in every row.
+
+
 def _has_hint(lowered: str, hints: tuple[str, ...]) -> bool:
     for hint in hints:  # noqa: SIM110 - a generator would double the cost of the hottest loop in tracing.
         if hint in lowered and (hint not in _ASSIGNMENTS or _ASSIGNMENTS[hint].search(lowered)):
@@ -141,11 +161,15 @@ def _escaped(secret: str) -> str:
 
 
 @lru_cache(maxsize=1024)
+def _is_secret_name(name: str) -> bool:
+    return bool(_SECRET_VARIABLE.search(name) or _KEY_VARIABLE.search(name))
+
+
 def _is_secret_variable(name: str, value: str) -> bool:
     if len(value) < SHORTEST_SECRET:
         return False
     # SORT_KEY=question names a field, and masking it would spoil every trace.
-    return bool(_SECRET_VARIABLE.search(name) or (_KEY_VARIABLE.search(name) and not _WORDS.fullmatch(value)))
+    return bool(_SECRET_VARIABLE.search(name)) or not _WORDS.fullmatch(value)
 
 
 def redact(text: str) -> str:

@@ -169,8 +169,7 @@ def _write_table(file: IO[str], rows: Iterable[Mapping[str, Any]]) -> None:
     # The columns are known only after the last row, so the rows wait in a file.
     with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
         for row in rows:
-            cells = ", ".join(f"{to_json(str(name))}: {to_json(value)}" for name, value in row.items())
-            line = storable(redactor.json("{" + cells + "}"))
+            line = storable(redactor.json(_row_json(row)))
             columns.update(dict.fromkeys(json.loads(line)))
             waiting.write(line + "\n")
         waiting.seek(0)
@@ -179,3 +178,11 @@ def _write_table(file: IO[str], rows: Iterable[Mapping[str, Any]]) -> None:
             row = json.loads(line, parse_constant=lambda _: None)  # A browser cannot read NaN.
             file.write(("," if number else "") + "\n" + to_json([row.get(column) for column in columns]))
         file.write("\n]}\n")
+
+
+def _row_json(row: Mapping[str, Any]) -> str:
+    whole = to_json(row)
+    if whole.startswith("{"):
+        return whole
+    # A cell has no JSON form. Only that cell becomes text.
+    return to_json({str(name): json.loads(to_json(value)) for name, value in row.items()})

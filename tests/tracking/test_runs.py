@@ -66,11 +66,11 @@ def test_a_trace_is_read_back_as_soon_as_it_ends(traces):
 
 def test_artifacts_are_read_back_by_name_or_id(traces, caplog):
     with tracking.run("it's 100%") as run:
-        run.table("rows.json", iter([{"a": "007"}, {"b": float("nan"), "a": "é\n"}]))
+        run.table("rows.json", iter([{"a": "007", "b": {(1, 2): 3}}, {"b": float("nan"), "a": "é\n"}]))
         run.json("deep/summary.json", {"score": 1})
         run.figure("broken.png", lambda figure: 1 / 0)
         run.figure("race.png", lambda figure: figure.subplots().plot([1, 2]))
-    table = {"columns": ["a", "b"], "data": [["007", None], ["é\n", None]]}
+    table = {"columns": ["a", "b"], "data": [["007", "{(1, 2): 3}"], ["é\n", None]]}
     assert json.loads(tracking.read_artifact("it's 100%", "rows.json")) == table
     assert json.loads(tracking.read_artifact(run.id[:8], "deep/summary.json")) == {"score": 1}
     assert len(mlflow.load_table("rows.json", run_ids=[run.id])) == 2
