@@ -24,6 +24,7 @@ from kit.models.budget import Budget
 from kit.models.factory import suggested_workers
 from kit.models.meter import meter
 from kit.models.patience import ModelUnavailable
+from kit.models.usage import Usage
 from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate
 from kit.optimize.logbook import log_compile
@@ -96,7 +97,7 @@ def compile(
             usage=spent.usage,
             estimate=estimate,
             stopped=search.stopped or (str(after.stopped) if after and after.stopped else None),
-            notes=[*search.notes, *_blind_spots(tuned)],
+            notes=[*search.notes, *_blind_spots(tuned, spent.usage)],
             run_id=run.id,
         )
         log_compile(run, name, result, search.optimizer)
@@ -132,7 +133,7 @@ def _score(program: GraphProgram, rows: list[dspy.Example], *, metric: Metric, *
     return report
 
 
-def _blind_spots(program: GraphProgram) -> list[str]:
+def _blind_spots(program: GraphProgram, usage: Usage) -> list[str]:
     catalog = program.binding.catalog
     notes = [
         f"The predictor {fields} ran in a raw thread and was not tuned. {THREAD_MEND}"
@@ -140,4 +141,7 @@ def _blind_spots(program: GraphProgram) -> list[str]:
     ]
     if unseen := [node for node in program.saved().nodes if node not in catalog.visited and "__" not in node]:
         notes.append(f"No row reached {', '.join(unseen)}; any predictor there keeps its own prompt.")
+    tunable = {"", *(slot.node for slot in (*catalog.slots, *catalog.late))}
+    if direct := sorted(usage.by_node.keys() - tunable):
+        notes.append(f"The model calls of {', '.join(direct)} go through no DSPy predictor, so they were not tuned.")
     return notes

@@ -6,7 +6,7 @@ from dspy import lm15
 from langgraph.graph import START, StateGraph
 
 import kit
-from kit.testing import scripted_lm
+from kit.testing import scripted_chat_model, scripted_lm
 from tests.shapes import State, chain, exact, learner, learner_lm, rows, two_steps
 
 SPLITS = {"train": rows(12), "val": rows(9, 100), "test": rows(24, 200)}
@@ -175,3 +175,12 @@ def test_the_estimate_comes_before_the_search_and_can_call_it_off():
 def test_a_plain_module_compiles_too(lm):
     result = kit.compile(dspy.ChainOfThought("question -> answer"), exact, **SPLITS)
     assert result.after.score == 1 and result.program(question="new").answer == "NEW"
+
+
+def test_a_node_that_calls_a_model_without_dspy_is_named(lm):
+    chat = scripted_chat_model("Hello.")
+    graph = chain(
+        ("a", kit.node(dspy.Predict("question -> answer"))), ("greet", lambda state: chat.invoke("Hi") and {})
+    )
+    result = kit.compile(graph, exact, train=rows(4), optimizer="labeled")
+    assert result.notes == ["The model calls of greet go through no DSPy predictor, so they were not tuned."]
