@@ -45,6 +45,8 @@ def wants_short_prompts() -> bool:
 def on_the_minis() -> Iterator[None]:
     """Give the minis DSPy's current model, and their own version of its prompt format."""
     adapter = signatures.ShortAdapter() if wants_short_prompts() else signatures.XMLAdapter()
+    if not getattr(dspy.settings.adapter, "use_json_adapter_fallback", True):
+        adapter.fallback = None
     with modules.context(lm=modules.LM(dspy.settings.lm.model, complete), adapter=adapter):
         yield
 

@@ -120,6 +120,9 @@ def observe(seed: int, engine: Engine) -> dict[str, Any]:
             seen[f"{label}, result {turn}"] = result, sorted(pause.value for pause in pauses)
             seen[f"{label}, state {turn}"] = compiled.get_state(thread).values
             if not pauses:
+                seen[f"{label}, history"] = [
+                    (past.values, sorted(past.next)) for past in compiled.get_state_history(thread)
+                ]
                 return
             answers = {pause.id: f"yes to {pause.value}" for pause in pauses}
             given, config = engine.Command(resume=answers if len(pauses) > 1 else answers[pauses[0].id]), thread
@@ -128,12 +131,10 @@ def observe(seed: int, engine: Engine) -> dict[str, Any]:
     try:
         settle("run", {"left": seed}, thread)
         past = list(compiled.get_state_history(thread))
-        seen["history"] = [(snapshot.values, sorted(snapshot.next)) for snapshot in past]
-        earlier = rng.choice(past[:-1])
-        edited = compiled.update_state(
-            earlier.config, {"right": -1, "log": ["edit"]}, rng.choice(sorted(earlier.next) or [START])
-        )
-        settle("fork", None, edited | limit)
+        earlier = rng.choice(past[1:])
+        edited = compiled.update_state(earlier.config, {"right": -1, "log": ["edit"]}, rng.choice(sorted(earlier.next)))
+        settle("edit", None, edited | limit)
+        settle("fork", None, rng.choice(past[1:]).config | limit)
         settle("second input", {"total": 5}, thread)
     except Exception as error:
         seen["error"] = type(error).__name__

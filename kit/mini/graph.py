@@ -118,8 +118,10 @@ class CompiledGraph:
         """Start from an input, answer a pause with a Command, or carry on with None."""
         config = config or {}
         checkpoint = self._begin(given, config)
-        # As in LangGraph, reading the input and finding nothing left to do each count as a superstep.
-        for _ in range(config.get("recursion_limit", 10_007) + (1 if isinstance(given, dict) else 2)):
+        # LangGraph's own count: two more than the limit, less one if the run begins by making a checkpoint.
+        supersteps = config.get("recursion_limit", 10_007) + (1 if checkpoint.id is None else 2)
+        self._save(checkpoint, config)
+        for _ in range(supersteps):
             if not checkpoint.tasks:
                 return checkpoint.values
             for task in checkpoint.tasks:
@@ -160,15 +162,16 @@ class CompiledGraph:
     def _begin(self, given: State | Command | None, config: Config) -> Checkpoint:
         checkpoint = self._load(config) if self.checkpointer or not isinstance(given, dict) else self._empty()
         if isinstance(given, dict):
-            return self._save(replace(checkpoint, tasks=[Task(START, given)], parent=checkpoint.id, id=None), config)
+            return replace(checkpoint, tasks=[Task(START, given)], parent=checkpoint.id, id=None)
         if checkpoint.id is None:
             raise ValueError(f"The thread {_thread(config)!r} has not started, so it needs an input.")
         if isinstance(given, Command):
             _answer(checkpoint, given.resume)
         elif "checkpoint_id" in config["configurable"]:  # A fork: the same tasks, from scratch, on a new branch.
             tasks = [Task(task.node, task.input) for task in checkpoint.tasks]
-            checkpoint = replace(checkpoint, tasks=tasks, parent=checkpoint.id, id=None)
-        return self._save(checkpoint, config)
+            if replace(checkpoint, tasks=tasks) != self._saver().get(_thread(config)):  # An edit has begun its own.
+                checkpoint = replace(checkpoint, tasks=tasks, parent=checkpoint.id, id=None)
+        return checkpoint
 
     def _run(self, task: Task, values: State) -> None:
         token = _answers.set(iter(task.answers))

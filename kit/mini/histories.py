@@ -28,9 +28,9 @@ class Linear:
 
 
 class Condensation(NamedTuple):
-    """An event that says: in the view, `summary` stands for the `count` messages after the pinned ones."""
+    """An event that says: in the view, `summary` stands for the `length` messages after the pinned ones."""
 
-    count: int
+    length: int
     summary: str
 
 
@@ -57,7 +57,7 @@ class EventLog:
         self.events.append(event)
         if isinstance(event, Condensation):
             summary = {"role": "user", "content": f"Summary of earlier steps: {event.summary}"}
-            self._view[self.pinned : self.pinned + event.count] = [summary]
+            self._view[self.pinned : self.pinned + event.length] = [summary]
         else:
             self._view.append(event)
         for listener in self._subscribers:

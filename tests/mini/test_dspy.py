@@ -122,7 +122,7 @@ def two_steps(library):
 
 def by_chance(prompt):
     number = zlib.crc32(prompt.text.encode())
-    return {"hint": str(number % 97), "answer": "yes" if number % 2 and prompt.demos else "no"}
+    return {"hint": str(number % 97), "answer": "no" if number % (2 if prompt.demos else 5) else "yes"}
 
 
 def correct(example, prediction, trace=None):
