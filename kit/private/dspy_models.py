@@ -67,6 +67,17 @@ def route_of(lm: dspy.BaseLM) -> Any:
     return None
 
 
+async def open_files() -> None:
+    """Open DSPy's cache and price list off the event loop, where servers such as `langgraph dev` forbid it."""
+    if not _open_files.cache_info().currsize:
+        await asyncio.to_thread(_open_files)
+
+
+@cache
+def _open_files() -> object:
+    return dspy.cache, model_info("openai", "gpt-4o-mini")
+
+
 def cache_key(request: dict[str, Any]) -> str | None:
     cache = dspy.cache
     return cache.cache_key(request) if cache.enable_disk_cache or cache.enable_memory_cache else None
@@ -205,6 +216,7 @@ def _route_calls() -> None:
     async def aexecute_through_gateway(lm: dspy.BaseLM, call: execution.PreparedCall) -> CallResult:
         if gateway.being_sent():
             return await aexecute(lm, replace(call, cache=False))
+        await open_files()
         exchange = DspyExchange(lm, call)
 
         async def send() -> CallResult:

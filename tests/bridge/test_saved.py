@@ -138,3 +138,12 @@ def test_choices_made_for_each_call_may_differ_from_the_only_one_seen(lm):
 
     program = kit.GraphProgram(chain(choose)).discover(rows(1, 1))
     assert program.graph.invoke({"question": "new"})["answer"] == "new"
+
+
+def test_masking_does_not_make_a_program_differ_from_its_own_graph(lm):
+    signature = dspy.Signature("question -> password", "Never repeat sk-proj-a1B2a1B2a1B2a1B2a1B2.")
+    graph = graph_of(signature, name="authorization")
+    kit.GraphProgram(graph).discover(rows(1)).save("p.json")
+    assert "a1B2" not in Path("p.json").read_text()
+    assert kit.load("p.json", graph).graph.invoke({"question": "q"})["answer"] == "q"
+    assert "a1B2" in lm.prompts[-1].text
