@@ -43,7 +43,7 @@ def problem(number: int, rng: random.Random) -> dict[str, Any]:
     return {"question": question.format(**values), "answer": calculate.function(expression), **labels}
 
 
-def splits(seed: int = 0) -> dict[str, Any]:
+def splits(seed: int = 1) -> dict[str, Any]:
     rng = random.Random(seed)
     distinct: dict[str, dict[str, Any]] = {}
     while len(distinct) < sum(SIZES.values()):

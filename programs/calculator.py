@@ -10,8 +10,9 @@ from pydantic import Field
 import kit
 from kit.runtime.tools import ToolError
 
-# A model that can be held to a schema cannot write anything else.
-Expression = Annotated[str, Field(pattern=r"^[0-9(-][0-9+*/(). -]{0,99}$")]
+# A model that is held to a schema can write nothing else. It may add "= 7", which is ignored: without that way to
+# finish, a small model pads the expression with digits.
+Expression = Annotated[str, Field(pattern=r"^[0-9(-][0-9+*/(). -]{0,59}(= ?-?[0-9.]{0,12})?$")]
 _OPERATIONS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -24,7 +25,7 @@ _OPERATIONS: dict[type, Any] = {
 def calculate(expression: Expression) -> str:
     """Work out an expression such as (12 + 3) * 4."""
     try:
-        value = _value(ast.parse(expression, mode="eval").body)
+        value = _value(ast.parse(expression.partition("=")[0], mode="eval").body)
     except SyntaxError:
         raise ToolError(f"{expression} is not an expression. Use numbers, + - * / and brackets.") from None
     except ZeroDivisionError:

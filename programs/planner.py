@@ -9,7 +9,7 @@ MAX_STEPS = 4  # DSPy does not check a list's length, so the graph cuts a longer
 
 
 class Plan(dspy.Signature):
-    """List the fewest steps that solve the problem, such as ["Multiply 4 by 6.", "Add 5 to that."]. Heed the review."""
+    """List the fewest steps that solve the problem, such as ["Multiply a by b.", "Add c to that."]. Heed the review."""
 
     question: str = dspy.InputField()
     review: str = dspy.InputField()

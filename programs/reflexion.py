@@ -10,7 +10,7 @@ _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
 
 
 class Attempt(dspy.Signature):
-    """Write one expression that solves the problem, such as (4 * 6) - 5. Follow the lessons."""
+    """Write one expression that solves the problem, such as a * b - c. Follow the lessons."""
 
     question: str = dspy.InputField()
     lessons: str = dspy.InputField()
@@ -28,10 +28,10 @@ class Reflect(dspy.Signature):
 
 def check(question: str, expression: str) -> tuple[str | None, str | None]:
     """The expression's value, and its fault if any. Like a unit test, this can catch errors but not prove it right."""
-    value = calculate(expression)
+    value, used = calculate(expression), _numbers(expression.partition("=")[0])
     if not value:
         return None, value["message"]
-    if unused := [text for number, text in _numbers(question).items() if number not in _numbers(expression)]:
+    if unused := [text for number, text in _numbers(question).items() if number not in used]:
         return value, f"It does not use {' or '.join(unused)}."
     return value, "The result is negative." if value.startswith("-") else None
 

@@ -13,7 +13,7 @@ _PLACEHOLDER = re.compile(r"#\d+")
 
 
 class PlanCalculations(dspy.Signature):
-    """List the calculations that solve the problem. #1 stands for the first result, as in ["4 * 6", "#1 - 5"]."""
+    """List the calculations that solve the problem. #1 stands for the first result, as in ["a * b", "#1 - c"]."""
 
     question: str = dspy.InputField()
     calculations: Annotated[list[Calculation], Field(min_length=1, max_length=MAX_STEPS)] = dspy.OutputField()

@@ -30,7 +30,9 @@ def run(graph, reply, garbled=None):
         return graph.invoke(QUESTION, THREAD), asked
 
 
-@pytest.mark.parametrize(("text", "value"), [("(12 + 3) * 4", "60"), ("0.1+0.2", "0.3"), ("5 - -3", "8"), ("0", "0")])
+@pytest.mark.parametrize(
+    ("text", "value"), [("(12 + 3) * 4", "60"), ("0.1+0.2", "0.3"), ("5 - -3", "8"), ("0 = 7", "0")]
+)
 def test_the_calculator_is_exact(text, value):
     assert calculate(text) == value
 
