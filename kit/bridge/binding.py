@@ -19,6 +19,7 @@ from kit.models.meter import Meter, meter
 from kit.models.patience import supervision
 from kit.models.place import current_namespace, node_path
 from kit.private.dspy_lead import carry_context_into_batches, wrap_predictors
+from kit.redaction import redact
 
 
 @dataclass
@@ -50,8 +51,9 @@ class Scope:
         instructions = slot.tuned_instructions(stand_in)
         edited = slot.instructions not in (None, prompt.instructions)
         if edited and slot.source is None and (instructions or not slot.rebuilt):
-            was, now = slot.instructions, prompt.instructions
-            raise mismatch(f"The instructions of {slot.name} were {was!r} when it was tuned and are now {now!r}.")
+            was, now = slot.instructions, redact(prompt.instructions)
+            if was != now:
+                raise mismatch(f"The instructions of {slot.name} were {was!r} when it was tuned and are now {now!r}.")
         if instructions:
             kwargs["signature"] = _reworded(prompt.signature, instructions)
         kwargs["demos"] = [*stand_in.demos, *prompt.demos] if slot.keeps_demos else stand_in.demos

@@ -60,7 +60,13 @@ class SavedProgram(BaseModel):
         return read_versioned(path, cls, "kit-program", VERSION)
 
     def text(self) -> str:
-        return json.dumps(redact_value(self.model_dump()), indent=2, ensure_ascii=False) + "\n"
+        data = self.model_dump()
+        # Only the prompts: the rest is keyed by the names of fields and nodes, and `password` is a fair name for one.
+        for predictor in data["predictors"]:
+            predictor |= {
+                part: redact_value(predictor[part]) for part in ("source_instructions", "instructions", "demos")
+            }
+        return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
 
     def fingerprint(self) -> str:
         """A hash of what reaches the model."""

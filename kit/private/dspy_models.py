@@ -1,11 +1,12 @@
 """Routes DSPy's model calls through the gateway."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -79,16 +80,16 @@ def _open_files() -> object:
 
 
 def cache_key(request: dict[str, Any]) -> str | None:
-    cache = dspy.cache
-    return cache.cache_key(request) if cache.enable_disk_cache or cache.enable_memory_cache else None
+    replies = dspy.cache
+    return replies.cache_key(request) if replies.enable_disk_cache or replies.enable_memory_cache else None
 
 
 def cache_get(request: dict[str, Any], key: str) -> Any:
-    cache = dspy.cache
-    record = cache.get(request)
+    replies = dspy.cache
+    record = replies.get(request)
     if record is not None and _disk_only():
-        with cache._lock:
-            cache.memory_cache.pop(key, None)
+        with replies._lock:
+            replies.memory_cache.pop(key, None)
     return record
 
 

@@ -25,7 +25,7 @@ from kit.models import gateway, scope
 from kit.models.identity import digest, fingerprint, identity
 from kit.models.prices import Price, cost, input_share, stated_price
 from kit.models.usage import Call
-from kit.private.dspy_models import cache_get, cache_key, cache_put, listed_price
+from kit.private.dspy_models import cache_get, cache_key, cache_put, listed_price, open_files
 
 _CACHE_FORMAT = "kit-langchain-reply-1"
 _PROVIDERS = {"google_genai": "gemini", "google_vertexai": "vertex", "amazon_bedrock": "bedrock"}
@@ -180,6 +180,7 @@ class _Streaming:
     async def _astream(
         self, messages: list[BaseMessage], run_manager: Any = None, **options: Any
     ) -> AsyncIterator[Any]:
+        await open_files()
         exchange = ChatExchange(self._model, messages, options, run_manager)
         if result := exchange.recall():
             yield _as_one_chunk(exchange.count(result, replayed=True))
@@ -246,6 +247,7 @@ def install() -> None:
     ) -> ChatResult:
         if gateway.being_sent():
             return await agenerate(model, messages, stop, run_manager, **options)
+        await open_files()
         exchange = ChatExchange(model, messages, {"stop": stop, **options}, run_manager)
         sent = False
 
