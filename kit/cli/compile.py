@@ -64,16 +64,20 @@ def run(args: argparse.Namespace) -> int:
                 name=f"compile {name}",
                 **chosen,
             )
-            if fleet and not result.complete:
+            if fleet and (result.stopped or not result.complete):
                 fleet.leave_unfinished()
     except _Estimated:
         return 0
     result.program.save(out)
     extras = {"program": str(out)}
     if args.log_model:
+        from kit.evaluation.scripts import split_target
         from kit.tracking import log_model
 
-        extras["model"] = log_model(args.task, out, run_id=result.run_id)
+        file, variable = split_target(args.task)
+        model = args.lm or (task.lm if isinstance(task.lm, str) else None)
+        model = f"{model}@{args.base_url}" if model and args.base_url else model
+        extras["model"] = log_model(f"{file}:{variable or 'task'}", out, lm=model, run_id=result.run_id)
     output.show(
         f"{result}\n\nSaved {' and '.join(extras.values())}. See the run with: kit ui", result.to_dict() | extras
     )

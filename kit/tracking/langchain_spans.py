@@ -11,6 +11,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage, convert_to_openai_messages
 from langchain_core.outputs import ChatGeneration, Generation, LLMResult
+from langchain_core.tracers.base import BaseTracer
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.constants import START, TAG_HIDDEN
 
@@ -29,6 +30,7 @@ STATE_LEFT_OUT = "[left out: this trace holds enough copies of the state; see th
 _streamed: ContextVar[list[Call] | None] = ContextVar("kit_streamed_call", default=None)
 
 
+@BaseTracer.register  # LangGraph applies a node's `TracePolicy` only to tracers.
 class LangChainSpans(BaseCallbackHandler):
     """Keeps no span in the context, since a run may start and end in different tasks, or inside a generator."""
 

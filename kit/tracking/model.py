@@ -14,8 +14,15 @@ from kit.tracking.sources import module_name, project_files, refuse_secrets
 _ENTRY = "import mlflow\n\nfrom kit.tracking.served import TunedGraph\n\nmlflow.models.set_model(TunedGraph())\n"
 
 
-def log_model(graph: str, program: str | os.PathLike[str], *, name: str = "graph", lm: str | None = None) -> str:
-    """Log `graph` ("FILE.py:name") with the prompts saved at `program`. Returns the URI for `mlflow.pyfunc.load_model`.
+def log_model(
+    graph: str,
+    program: str | os.PathLike[str],
+    *,
+    name: str = "graph",
+    lm: str | None = None,
+    run_id: str | None = None,
+) -> str:
+    """Log `graph` ("FILE.py:name", a graph or a task) with the prompts saved at `program`, and return its URI.
 
     `lm` names the model as `kit.lm` does. Without it, the loaded graph uses whatever DSPy is configured with.
     """
@@ -48,7 +55,7 @@ def log_model(graph: str, program: str | os.PathLike[str], *, name: str = "graph
             artifact_path=None,
             flavor=mlflow.pyfunc,
             name=name,
-            run_id=run and run.id,
+            run_id=run_id or (run and run.id),
             python_model=str(entry),
             artifacts={"program": str(saved)},
             code_paths=[str(each) for each in code.iterdir()],

@@ -59,4 +59,5 @@ def load_tuned(source: Path, module_name: str, variable: str, program: str | os.
     spec.loader.exec_module(module)
     if not hasattr(module, variable):
         raise KitError(f"{source} defines no {variable!r}. Name the variable that holds the compiled graph.")
-    return kit.load(Path(program), getattr(module, variable)).graph
+    found = getattr(module, variable)
+    return kit.load(Path(program), found.graph if isinstance(found, kit.Task) else found).graph

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_compile_eval_and_compare_leave_their_record(command, script):
-    code, result, err = command(f"compile {script} --json")
+    code, result, err = command(f"compile {script} --log-model --json")
     assert (code, result["comparison"]["verdict"], result["after"]["rows"]) == (0, "better", 15)
     assert "Estimate: about" in err
     run = mlflow.get_run(result["run_id"])
@@ -21,6 +21,7 @@ def test_compile_eval_and_compare_leave_their_record(command, script):
     artifacts = {file.path for file in mlflow.artifacts.list_artifacts(run_id=result["run_id"])}
     assert {"program.json", "predictors.diff", "candidates.json", "race.png", "score_against_cost.png"} <= artifacts
     assert len(mlflow.genai.search_prompts()) == 2
+    assert mlflow.pyfunc.load_model(result["model"]).predict({"question": "new"})["answer"] == "NEW"
 
     _, plain, _ = command(f"eval {script} --json --save plain.json")
     _, tuned, _ = command(f"eval {script} --json --program tuned/shout.json")
