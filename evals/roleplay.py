@@ -30,7 +30,8 @@ for instruction, solution in [("Add 10 and 1.", "10 + 1 = 11"), ("Multiply 11 by
     instructor.demos.append(dspy.Example(task=worked, chat=chat, instruction=instruction))
     solver.demos.append(dspy.Example(chat=chat, instruction=instruction, solution=solution))
     chat = [*chat, *exchange(instruction, solution)]
-instructor.demos.append(dspy.Example(task=worked, chat=chat, instruction="DONE"))
+# Not last, since a small model leans to its last demo and would stop after one step.
+instructor.demos.insert(0, dspy.Example(task=worked, chat=chat, instruction="DONE"))
 
 numbers = random.Random(0).sample(list(product(range(2, 10), repeat=3)), TRAIN + VAL + TEST)
 rows = kit.examples([problem(a, b, c, number % 3) for number, (a, b, c) in enumerate(numbers)], inputs="task")

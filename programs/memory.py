@@ -51,11 +51,11 @@ class Listener(dspy.Module):
     def forward(self, text: str, today: int) -> dspy.Prediction:
         heard = self.understand(text=text)
         thing, place, day = _plain(heard.thing), _plain(heard.place), _day(text, today)
-        needed = [thing, place] if heard.intent == "tell" else [thing]
+        intent = _checked(heard.intent, text)
+        needed = [thing, place] if intent == "tell" else [thing]
         was_said = all(words and f" {words} " in f" {_plain(text)} " for words in needed)
-        intent = (
-            heard.intent if was_said and _fits(heard.intent, text) and day is not None and day <= today else "unclear"
-        )
+        if not was_said or day is None or day > today:
+            intent = "unclear"
         return dspy.Prediction(intent=intent, thing=thing, place=place, day=day)
 
 
@@ -68,11 +68,11 @@ def recollection(thing: str, claims: list[Claim]) -> dict[str, Any]:
     return {"places": places, "reply": reply, "status": "answered" if len(places) == 1 else "conflict"}
 
 
-def _fits(intent: str, text: str) -> bool:
+def _checked(intent: str, text: str) -> str:
     """A misreading must not store a question or erase a memory."""
-    if intent == "forget":
-        return bool(re.search(r"(?<!dont )(?<!don t )(?<!not )(?<!never )\bforget\b", _plain(text)))
-    return intent == "ask" or not text.rstrip().endswith("?")
+    if intent == "forget" and not re.search(r"(?<!dont )(?<!don t )(?<!not )(?<!never )\bforget\b", _plain(text)):
+        return "unclear"
+    return "ask" if intent == "tell" and text.rstrip().endswith("?") else intent
 
 
 def _day(text: str, today: int) -> int | None:

@@ -78,7 +78,7 @@ def test_a_private_claim_is_known_only_to_its_player_whatever_another_says():
         ("The key is in the barn.", "???", UNREADABLE),
         ("The key is in the barn.", {"intent": "tell", "thing": "key", "place": "bar"}, "not understood"),
         ("The key is in the barn.", {"intent": "tell", "thing": "", "place": "barn"}, "not understood"),
-        ("Is the key in the barn?", reader, "not understood"),
+        ("Is the key in the barn?", reader, "unknown"),
         ("Where is the key?", {"intent": "forget", "thing": "key", "place": ""}, "not understood"),
         ("Don't forget the key.", {"intent": "forget", "thing": "key", "place": ""}, "not understood"),
         ("On day 9 the key was in the barn.", reader, "not understood"),
