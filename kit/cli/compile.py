@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     }
     out = Path(args.out or f"tuned/{name}.json")
     check_writable(out)
+    budget = options.budget(args)
     chosen: dict[str, Any] = {
         key: kit.lm(model) for key in ("teacher_lm", "reflection_lm") if (model := vars(args)[key])
     }
@@ -57,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
                 metric,
                 **splits,
                 optimizer=args.optimizer or task.optimizer,
-                workers=args.workers or (fleet.capacity if fleet else None),
-                budget=options.budget(args),
+                workers=args.workers or (fleet.workers_under(budget) if fleet else None),
+                budget=budget,
                 checks=task.checks,
                 seed=args.seed,
                 name=f"compile {name}",

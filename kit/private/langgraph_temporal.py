@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal._config import DEFAULT_RECURSION_LIMIT, patch_configurable
-from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR, CONFIG_KEY_READ_STATE
+from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR, CONFIG_KEY_READ_STATE, CONFIG_KEY_RUNTIME
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.errors import NodeError
 from langgraph.graph import StateGraph
@@ -28,14 +29,18 @@ def state_beside(node_input: Any, config: RunnableConfig) -> Any:
     """The graph's state if the node was sent bare tool calls, since `ToolNode` then reads it from the config."""
     last = node_input[-1] if isinstance(node_input, list) and node_input else None
     is_tool_call = isinstance(last, dict) and last.get("type") == "tool_call"
-    return config["configurable"][CONFIG_KEY_READ_STATE]() if is_tool_call else None
+    read = config["configurable"].get(CONFIG_KEY_READ_STATE)
+    return read() if is_tool_call and read else None
 
 
 def handled_error(config: RunnableConfig) -> NodeError | None:
     return config["configurable"].get(CONFIG_KEY_NODE_ERROR)
 
 
-def supplying(config: RunnableConfig, state: Any, error: NodeError | None) -> RunnableConfig:
-    """A node's config, with what `state_beside` and `handled_error` gave in the other process."""
-    patch: dict[str, Any] = {} if state is None else {CONFIG_KEY_READ_STATE: lambda: state}
-    return patch_configurable(config, patch | ({CONFIG_KEY_NODE_ERROR: error} if error else {}))
+def supply(config: RunnableConfig, state: Any, error: NodeError | None, attempt: int) -> RunnableConfig:
+    """Give the running node what `state_beside` and `handled_error` read in the other process, and its attempt."""
+    patch = {CONFIG_KEY_RUNTIME: config["configurable"][CONFIG_KEY_RUNTIME].patch_execution_info(node_attempt=attempt)}
+    patch |= {} if state is None else {CONFIG_KEY_READ_STATE: lambda: state}
+    patched = patch_configurable(config, patch | ({CONFIG_KEY_NODE_ERROR: error} if error else {}))
+    var_child_runnable_config.set(patched)
+    return patched

@@ -1,12 +1,15 @@
 """Reaching a Temporal server, and saying so when it or its workers are not there."""
 
 import asyncio
+import functools
+import logging
 import os
 import socket
 from datetime import timedelta
 
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from kit.errors import KitError
@@ -35,7 +38,7 @@ async def connect(address: str) -> Client:
     add_secret(settings.get("api_key", ""))
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            client = await Client.connect(**settings)
+            client = await Client.connect(**settings, runtime=_runtime())
             await client.count_workflows('WorkflowId = "kit"')  # Connecting checks neither the namespace nor the key.
     except RPCError as error:
         mend = "Check TEMPORAL_NAMESPACE and TEMPORAL_API_KEY."
@@ -47,6 +50,13 @@ async def connect(address: str) -> Client:
             f"address and the TEMPORAL_TLS settings. ({redact(str(error))[:300] or 'It timed out.'})"
         ) from None
     return client
+
+
+@functools.cache
+def _runtime() -> Runtime:
+    """Left alone, the SDK's core logs to standard output, where a command's results go."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio"))
+    return Runtime(telemetry=TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding)))
 
 
 def process_name() -> str:

@@ -1,7 +1,7 @@
 """What crosses between processes: the checkpointer's encoding, compressed. Nothing is pickled."""
 
-import json
 import lzma
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from dspy.adapters.utils import serialize_for_json
 
 from kit.errors import KitError
 from kit.evaluation.rows import plain
-from kit.redaction import Redactor, redact
+from kit.redaction import is_secret_field, redact
 from kit.runtime.checkpoints.classes import find_class
 from kit.runtime.checkpoints.decoding import decode
 from kit.runtime.checkpoints.encoding import encode
@@ -18,6 +18,8 @@ from kit.runtime.checkpoints.errors import Unstorable
 
 VERSION = 1
 LARGEST = 1_400_000  # Temporal refuses a payload of 2 MiB, and base64 adds a third.
+# Any long stretch of base64, such as an image, holds something that is shaped like a key.
+_BLOB = re.compile(r"(?<![\w+/=-])[\w+/=-]{2000,}", re.ASCII)
 
 
 def pack(value: Any) -> bytes:
@@ -31,12 +33,15 @@ def unpack(data: bytes) -> Any:
 
 
 def holds_credential(value: Any) -> bool:
-    """Whether a trace would mask any of it. Only its JSON shows a field's name, and only its bytes a `SecretStr`."""
-    redactor, stored = Redactor(), encode(value).decode(errors="replace")
-    if "SecretStr" in stored or "SecretBytes" in stored or redactor.text(stored) != stored:
-        return True
-    document = json.dumps(plain(value), ensure_ascii=False)
-    return redactor.json(document) != document
+    """Whether a trace would mask any of it. Text is looked for in the very bytes that would be stored."""
+    stored = _BLOB.sub(" ", encode(value).decode(errors="replace"))
+    return "SecretStr" in stored or "SecretBytes" in stored or redact(stored) != stored or _masks_a_field(plain(value))
+
+
+def _masks_a_field(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(is_secret_field(name, item) or _masks_a_field(item) for name, item in value.items())
+    return isinstance(value, list) and any(map(_masks_a_field, value))
 
 
 def travels(value: Any) -> bool:

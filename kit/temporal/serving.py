@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import signal
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,5 +61,6 @@ async def _until_told(workers: list[Worker], greeting: str) -> None:
         signal.signal(number, signal.SIG_DFL)
     progress.say("Finishing the work in hand. Interrupt again to leave it to the other workers.")
     await asyncio.gather(*(worker.shutdown() for worker in workers))
+    sys.unraisablehook = lambda _: None  # The runs that stay open complain as Python tears their coroutines down.
     for each in ended:
         each.result()

@@ -47,8 +47,8 @@ class DurableGraph:
         self._ledger = Ledger(graph.checkpointer) if isinstance(graph.checkpointer, Checkpointer) else None
         self.queue = f"kit-graph-{name}-{shape(graph, self._ledger is not None)}"
 
-    def worker(self, client: Client, *, slots: int = 8) -> Worker:
-        """Its nodes run under the model, budgets and other context of this call."""
+    def worker(self, client: Client, *, slots: int = 8, **options: Any) -> Worker:
+        """Its nodes run under the model, budgets and other context of this call. `options` go to `Worker`."""
         host = Host(self.graph, self._config, self._context, self._ledger, copy_context())
         GraphWorkflow.served[self.queue], plugin = adapt(host, self.name)
         return Worker(
@@ -61,6 +61,7 @@ class DurableGraph:
             max_heartbeat_throttle_interval=timedelta(seconds=2),
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=connection.LEASE_SECONDS / 3),
             graceful_shutdown_timeout=connection.GRACE,
+            **options,
         )
 
     async def start(

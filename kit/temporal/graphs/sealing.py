@@ -30,7 +30,7 @@ def seal_news(value: Any, what: str) -> Any:
     try:
         secret = holds_credential(value)
     except Unstorable as error:
-        raise KitError(f"{what} cannot be kept in a history: {error}.") from None
+        raise KitError(f"{what} cannot be kept in a history. {error}") from None
     if secret:
         raise KitError(
             f"{what} holds what looks like a credential, and a Temporal history would keep it. Read keys from the "

@@ -22,7 +22,8 @@ from temporalio.exceptions import ApplicationError
 from kit.bridge.loop import wait_for
 from kit.bridge.tuned import Tuned, tune
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph_temporal import supplying
+from kit.private.langgraph_temporal import supply
+from kit.runtime.checkpoints import Unstorable
 from kit.temporal.activities import in_thread
 from kit.temporal.graphs.ledger import Ledger
 from kit.temporal.graphs.retries import Retries
@@ -48,6 +49,7 @@ class Order:
 
     thread: str
     task: str
+    attempt: int = 1
     ledger: str | None = None
     context: Any = None
     configurable: dict[str, Any] = field(default_factory=dict)
@@ -81,7 +83,7 @@ class Step:
         def work() -> dict[str, Any] | ApplicationError:
             try:
                 with halts_as_errors():
-                    return self._work(unseal(sealed["input"]), unseal(sealed["order"]), lost)
+                    return self._work(unseal(sealed["input"]), replace(unseal(sealed["order"]), attempt=attempt), lost)
             except ApplicationError as error:
                 return error
             except Exception as error:
@@ -121,10 +123,13 @@ class Step:
         given, order, saver = _running.get()
         error = NodeError(order.failed[0], order.failed[1].revived()) if order.failed else None
         try:
-            result = await self._runnable.ainvoke(given, supplying(config, order.state, error))
+            result = await self._runnable.ainvoke(given, supply(config, order.state, error, order.attempt))
         except ParentCommand as command:
             result = replace(command.args[0], graph=None)
-        await asyncio.to_thread(saver.finish, result)
+        try:
+            await asyncio.to_thread(saver.finish, result)
+        except Unstorable as error:
+            raise KitError(f"The result of {self._title} cannot be kept in a history. {error}") from None
 
     async def _route_from_start(self, state: Any, config: RunnableConfig) -> str:
         await self._call(state, config)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import jsonschema
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphDrained
+from langgraph.errors import GraphDrained, GraphRecursionError
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.runtime import RunControl
 from langgraph.types import Interrupt
@@ -54,6 +54,8 @@ class Adapted:
 @workflow.defn(name="kit.graph", sandboxed=False)
 class GraphWorkflow:
     served: ClassVar[dict[str, Adapted]] = {}  # By task queue.
+    # A worker that stops abandons its open runs. Collected, they would unwind in the thread of some other workflow.
+    _unfinished: ClassVar[set[Any]] = set()
 
     def __init__(self) -> None:
         self._adapted = self.served[workflow.info().task_queue]
@@ -66,11 +68,14 @@ class GraphWorkflow:
     @workflow.run
     async def run(self, request: dict[str, Any]) -> Any:
         """`request` has the graph's `input`, and may have a `context` and `configurable` values."""
+        self._unfinished.add(task := asyncio.current_task())
         try:
             with tracking.untraced():  # Each activity leaves a trace. This code is replayed, and would leave many.
                 return await self._run(request)
         except Exception as error:  # Left alone, Temporal would take it for a bug and try again for ever.
             raised = Raised.of(error)
+        finally:
+            self._unfinished.discard(task)
         raise ApplicationError(raised.message, raised, type=raised.name, non_retryable=True)
 
     @workflow.query
@@ -144,7 +149,9 @@ class GraphWorkflow:
         graph = self._adapted.graph.copy({"checkpointer": saver})
         while True:
             saved = saver.get_tuple(config)
-            steps_left = max(1, self._adapted.max_steps - (saved.metadata["step"] if saved else 0))
+            # LangGraph starts its count again at each resume, which here nobody asked for.
+            if (steps_left := self._adapted.max_steps - (saved.metadata["step"] if saved else 0)) < 1:
+                raise GraphRecursionError(f"The run passed its recursion_limit of {self._adapted.max_steps} steps.")
             limited: RunnableConfig = {**config, "recursion_limit": steps_left}
             state = await graph.ainvoke(payload, limited, durability="exit", control=self._control)
             has_breakpoints = graph.interrupt_before_nodes or graph.interrupt_after_nodes

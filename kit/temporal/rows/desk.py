@@ -28,7 +28,7 @@ class Account:
         self._setup, self._packed = setup, b""
         self._scope = scope.current()
         self._recorded: dict[str, int] = {}
-        self._admitted: dict[str, int] = {}
+        self._admitted: set[tuple[str, int]] = set()
         self._pieces: dict[str, dict[int, bytes]] = {}
         self._lock = threading.Lock()
 
@@ -44,13 +44,13 @@ class Account:
     def admit(self, attempt: str, number: int, model: str, price: Price | None, first: int, calls: list[Call]) -> bool:
         """Record the calls that have ended, then take the attempt's next request from the budgets."""
         self.record(attempt, first, calls)
-        if self._admitted.get(attempt) != number:
+        if (attempt, number) not in self._admitted:
             try:
                 budget.admit(self._scope.budgets, model, lambda: price)
             except Halt as halt:
                 self.refusal = halt
                 return False
-            self._admitted[attempt] = number
+            self._admitted.add((attempt, number))
         return True
 
     def record(self, attempt: str, first: int, calls: Sequence[Call]) -> None:

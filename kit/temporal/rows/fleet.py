@@ -20,7 +20,7 @@ from kit.evaluation.rows import Row, digest
 from kit.evaluation.runner import Job, Runner, placement
 from kit.evaluation.task import Task
 from kit.models import scope
-from kit.models.budget import BudgetError
+from kit.models.budget import Budget, BudgetError
 from kit.models.patience import halt_if_stopped, patiently, supervision
 from kit.models.replay import replayable
 from kit.redaction import redact
@@ -29,7 +29,7 @@ from kit.temporal.payloads import unpack
 from kit.temporal.rows.desk import Account
 from kit.temporal.rows.dispatched import Dispatched
 from kit.temporal.rows.line import Abandoned
-from kit.temporal.rows.manifest import manifest
+from kit.temporal.rows.manifest import manifest, row_queue
 from kit.temporal.rows.prompts import setup_of
 from kit.temporal.rows.results import Receipt, Result
 from kit.temporal.rows.roster import Roster
@@ -62,7 +62,7 @@ class Fleet:
         self._strangers: set[str] = set()
         self._lock, self._sighting = threading.Lock(), threading.Lock()
         self._cut_short = False
-        self.capacity = FEWEST_IN_FLIGHT
+        self.queue, self.capacity = row_queue(script, self._manifest), FEWEST_IN_FLIGHT
 
     def __enter__(self) -> Self:
         wait_for(self._open())
@@ -76,10 +76,14 @@ class Fleet:
     async def _open(self) -> None:
         client = await connection.connect(self._address)
         roster = Roster(client, self._script, self._manifest)
-        # Twice the slots, so that a row is waiting whenever one comes free.
-        self.capacity = max(FEWEST_IN_FLIGHT, 2 * await roster.gather())
+        self.slots = max(1, await roster.gather())
+        self.capacity = max(FEWEST_IN_FLIGHT, 2 * self.slots)  # A row is then waiting whenever a slot comes free.
         self._session = Session(client, roster)
         await self._session.open(self._name)
+
+    def workers_under(self, budget: Budget | None) -> int:
+        """`workers` for a compile. To keep time back for the test, it must know how many rows really run at once."""
+        return self.slots if budget and budget.seconds is not None else self.capacity
 
     def adopt(self, program: GraphProgram) -> GraphProgram:
         return Dispatched.of(program)
@@ -163,12 +167,13 @@ class Fleet:
 
     def _order(self, ticket: Ticket, account: Account) -> Receipt:
         key, watch = self._key(ticket), supervision()
-        afresh = False
-        for _ in range(MOST_ORDERS):
+        afresh, cut_off = False, 0
+        while cut_off < MOST_ORDERS:
             halt_if_stopped()
             stopped = watch.stop.is_set if watch else bool
             packed = wait_for(self._session.receipt(key, ticket, stopped, afresh=afresh))
             if packed is None:
+                cut_off += 1
                 continue
             receipt: Receipt = unpack(packed)
             if receipt.account == account.id:
@@ -177,6 +182,7 @@ class Fleet:
                     return receipt
                 if not isinstance(error := _error_of(receipt), Abandoned):
                     raise account.refusal if account.refusal and isinstance(error, BudgetError) else error
+                cut_off += 1
             elif receipt.result:
                 account.record(receipt.attempt, 0, [replace(call, replayed=True) for call in receipt.calls])
                 return receipt

@@ -5,6 +5,7 @@ import time
 import uuid
 from dataclasses import replace
 from datetime import timedelta
+from itertools import count
 from typing import Any
 
 from cachetools import TTLCache
@@ -12,6 +13,7 @@ from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.service import RPCError
 
 from kit.errors import Halt, KitError
+from kit.models import budget
 from kit.models.budget import Budget, BudgetError, BudgetExceeded
 from kit.models.prices import Price
 from kit.models.usage import Call
@@ -73,7 +75,7 @@ class CallersBudget(Budget):
         super().__init__(dollars=0 if "dollars" in caps else None)  # Only a dollar cap is told the model's price.
         self._line, self._capped = line, bool(caps)
         self.ended: list[Call] = []
-        self._reported = self._asked = 0
+        self._reported, self._requests_made = 0, count()
 
     def record(self, call: Call) -> None:
         self.ended.append(replace(call, messages=(), reply="", tool_calls=()))
@@ -81,8 +83,12 @@ class CallersBudget(Budget):
     def _refusal(self, model: str, price: Price | None) -> BudgetError | None:
         if not self._capped:
             return None
-        self._asked += 1
-        news = self.ended[self._reported :]
-        admitted = self._line.ask("admit", self._asked, model, price, self._reported, news)
-        self._reported += len(news)
+        first, news = self._reported, self.ended[self._reported :]
+        # `admit` holds the one lock of all budgets, and the process's other rows must not wait for this one's caller.
+        budget._lock.release()
+        try:
+            admitted = self._line.ask("admit", next(self._requests_made), model, price, first, news)
+        finally:
+            budget._lock.acquire()
+        self._reported = max(self._reported, first + len(news))
         return None if admitted else BudgetExceeded("The caller's budget refused a call.")

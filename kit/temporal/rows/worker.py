@@ -85,7 +85,7 @@ class RowService:
         budget = CallersBudget(line, ticket.caps)
         receipt = Receipt(ticket.account, line.attempt, self._introduction.name, budget.ended)
         try:
-            with scope.narrowed(budgets=(*scope.current().budgets, budget)), supervised(ticket.keep_calls) as watch:
+            with scope.narrowed(budgets=(budget, *scope.current().budgets)), supervised(ticket.keep_calls) as watch:
                 watch.stop = stop
                 receipt.result = result = self._run(ticket, self._setup(ticket, line))
             if len(packed := pack(receipt)) <= LARGEST and not holds_credential(result):
