@@ -86,7 +86,8 @@ def cpu_seconds(processes: dict[str, list[psutil.Process]]) -> Iterator[dict[str
     def now() -> dict[str, float]:
         return {name: sum(sum(each.cpu_times()[:2]) for each in group) for name, group in processes.items()}
 
-    before, used = now(), {}
+    before = now()
+    used: dict[str, float] = {}
     yield used
     used |= {name: seconds - before[name] for name, seconds in now().items()}
 
@@ -137,7 +138,7 @@ def scale(address: str, rows: int) -> None:
             seconds = bench.seconds_for(rows, program)
     events, size = asyncio.run(largest_history(address, fleet.queue))
     print(
-        "| Rows | Characters a prompt | Rows/s | Most events in a history | Most bytes |\n| --- | --- | --- | --- | --- |"
+        "| Rows | Characters a prompt | Rows/s | Most events in a history | Most bytes |", "| --- " * 5 + "|", sep="\n"
     )
     print(f"| {rows:,} | {DEMO_CHARACTERS + QUESTION_CHARACTERS:,} | {rows / seconds:.0f} | {events} | {size:,} |")
 

@@ -112,7 +112,7 @@ def checks(address: str, folder: Path) -> Iterator[Check]:
         return {"calls": world.calls, "sent": world.sent}
 
     flaky: list[type[Exception]] = [ConnectionError] * (RETRIES.max_attempts - 1)
-    worlds = [{"Barban": flaky, "Caldel": [*flaky, ConnectionError]}, {"Barban": [ValueError], "Caldel": []}]
+    worlds: list[Any] = [{"Barban": flaky, "Caldel": [*flaky, ConnectionError]}, {"Barban": [ValueError], "Caldel": []}]
     mini, real = ([story(on_the_server, world) for world in worlds] for on_the_server in (False, True))
     yield Check("Worker lost after the summary: same attempts, model calls and one message", mini, real, "runs")
 
@@ -123,7 +123,7 @@ def _count_down(state: dict[str, int]) -> Command:
 
 @contextmanager
 def _activities(address: str, folder: Path) -> Iterator[Work]:
-    builder: Any = StateGraph(dict)  # type: ignore[type-var]
+    builder: Any = StateGraph(dict)
     graph = DurableGraph(builder.add_node("step", _count_down).add_edge(START, "step").compile(), uuid.uuid4().hex)
 
     async def take(steps: int) -> None:

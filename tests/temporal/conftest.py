@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import dspy
@@ -96,12 +96,15 @@ def spawn():
     def running(*arguments):
         with Path(f"process-{uuid.uuid4().hex}.log").open("w") as log:
             environment = {**os.environ, "PYTHONPATH": str(ROOT), "DSPY_CACHEDIR": f"{log.name}.cache"}
-            process = subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log, env=environment)
+            process = subprocess.Popen(
+                [sys.executable, *arguments], stdout=log, stderr=log, env=environment, start_new_session=True
+            )
             process.log = Path(log.name)
             try:
                 yield process
             finally:
-                process.send_signal(signal.SIGKILL)
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
 
     with ExitStack() as stack:

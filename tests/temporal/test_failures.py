@@ -89,8 +89,11 @@ def test_workers_in_other_folders_log_to_a_shared_mlflow_server(
         port = free.getsockname()[1]
     kit.track("served")
     kit.tracking.untrack()
-    ui = spawn("-m", "kit", "ui", "served", "--port", str(port))
-    until(lambda: str(port) in ui.log.read_text())
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    monkeypatch.setenv("MLFLOW_MODEL_CATALOG_URI", "")
+    store = f"sqlite:///{tmp_path}/served/mlflow.db"
+    shared = spawn("-m", "mlflow", "server", "--backend-store-uri", store, "--port", str(port), "--workers", "1")
+    until(lambda: "startup complete" in shared.log.read_text())
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
     Path("elsewhere").mkdir()
     with chdir("elsewhere"):
@@ -102,8 +105,6 @@ def test_workers_in_other_folders_log_to_a_shared_mlflow_server(
     assert mlflow.get_tracking_uri().startswith("http")
     assert sorted(trace.info.trace_id for trace in traces) == sorted(row.trace_id for row in report.rows)
     assert all("second" in [span.name for span in trace.data.spans] for trace in traces)
-    ui.terminate()
-    ui.wait()
 
 
 def test_kit_compile_runs_on_workers(server, write_task, capsys):

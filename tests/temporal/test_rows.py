@@ -48,7 +48,8 @@ def shout(text: str) -> str:
     return text.upper()
 
 def reply(prompt):
-    name, args = ("submit", {"answer": prompt.tool_results[-1]}) if prompt.tool_results else ("shout", {"text": "word1"})
+    done = prompt.tool_results
+    name, args = ("submit", {"answer": done[-1]}) if done else ("shout", {"text": "word1"})
     return {"tool_calls": [{"name": name, "args": args}]}
 
 graph = chain(("act", kit.node(dspy.ReAct("question -> answer", tools=[shout]))))

@@ -95,7 +95,7 @@ class _Steps:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self.for_plugin: StateGraph[Any] = StateGraph(dict)  # type: ignore[type-var]
+        self.for_plugin: StateGraph[Any] = StateGraph(dict)
 
     def node(self, name: str, spec: Any) -> Any:
         if length := length_of(spec.runnable):

@@ -114,7 +114,7 @@ class Step:
         # An answer that was used before a crash must not reach the node's next question.
         answers = {pause.id: order.answers[pause.id] for pause in before.interrupts if pause.id in order.answers}
         if answers or not before.interrupts:
-            payload = Command(resume=answers) if answers else None if saver.log else {}
+            payload: Any = Command(resume=answers) if answers else None if saver.log else {}
             context = host.context if order.context is None else order.context
             await graph.ainvoke(payload, config, context=context, durability="sync")
         return () if saver.results else (await graph.aget_state(config)).interrupts

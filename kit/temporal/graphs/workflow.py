@@ -84,8 +84,7 @@ class GraphWorkflow:
 
     @workflow.update
     def answer(self, pause_id: str, answer: Any) -> None:
-        del self._pauses[pause_id]
-        self._answers[pause_id] = unseal(answer)
+        self._accept(pause_id, answer)
 
     @answer.validator
     def _check(self, pause_id: str, answer: Any) -> None:
@@ -106,7 +105,11 @@ class GraphWorkflow:
         except KitError as error:  # A signal has nobody to tell.
             workflow.logger.warning("An answer was ignored: %s", error)
         else:
-            self.answer(pause_id, answer)
+            self._accept(pause_id, answer)
+
+    def _accept(self, pause_id: str, answer: Any) -> None:
+        del self._pauses[pause_id]
+        self._answers[pause_id] = unseal(answer)
 
     async def call(self, activity: Activity, title: str, given: Any, config: RunnableConfig) -> Any:
         """Run a node or a router to its end, through any pauses."""

@@ -59,8 +59,10 @@ class Account:
             done = self._recorded.get(attempt, 0)
             self._recorded[attempt] = max(done, first + len(calls))
         for call in calls[done - first :]:
-            for keeper in (*self._scope.budgets, *self._scope.meters):
-                keeper.record(call)
+            for each in self._scope.budgets:
+                each.record(call)
+            for reading in self._scope.meters:
+                reading.record(call)
 
     def deliver(self, attempt: str, offset: int, piece: bytes) -> None:
         self._pieces.setdefault(attempt, {})[offset] = piece

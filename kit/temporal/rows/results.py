@@ -75,7 +75,7 @@ class Result:
     def as_row(self, job: Job, *, replayed: bool) -> Row:
         usage = self.row["usage"]
         cells = [Usage.from_dict(usage | {"breakdown": [cell | {"replayed": True}]}) for cell in usage["breakdown"]]
-        own = {"index": job.index, "usage": sum(cells, Usage()) if replayed else Usage.from_dict(usage)}
+        own: dict[str, Any] = {"index": job.index, "usage": sum(cells, Usage()) if replayed else Usage.from_dict(usage)}
         row = Row(example=job.example, **self.row | own)
         if row.prediction is not None:
             attach(row.prediction, replace(self.as_outcome(), program=job.program))

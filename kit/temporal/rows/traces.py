@@ -21,6 +21,14 @@ def current_tracing() -> Tracing | None:
     return Tracing(experiment.name, f"{experiment.experiment_id}/{experiment.creation_time}", run.id if run else None)
 
 
+def reaches(wanted: Tracing | None) -> bool:
+    """Whether this process's traces go to that experiment, and not to a local folder because its server is down."""
+    session, own = context.session, current_tracing()
+    return bool(
+        wanted and session and own and own.store == wanted.store and session.stores.available() is session.stores.chosen
+    )
+
+
 def summarize(job: Job, row: Row, worker: str) -> None:
     """Give the caller's run a trace with the scores, for a row whose steps were traced elsewhere or earlier."""
     tags = {"row": job.index, "trial": job.trial, "phase": job.label, "worker": worker, "steps_in": row.trace_id or ""}
@@ -47,22 +55,19 @@ class Follower:
         self._lock = threading.Lock()
 
     @contextmanager
-    def following(self, wanted: Tracing | None) -> Iterator[bool]:
-        """Yields whether the block's traces reach the caller's run."""
+    def following(self, wanted: Tracing | None) -> Iterator[None]:
         if wanted is None:
             with tracking.untraced():
-                yield False
+                yield
             return
         with self._lock:
             own = current_tracing()
             if not self._rows and (own is None or own.experiment != wanted.experiment):
                 tracking.track(context.session.stores.directory if context.session else "mlruns", wanted.experiment)
-                own = current_tracing()
             self._rows += 1
-        shared = own is not None and own.store == wanted.store
-        token = context.current_run.set(_CallersRun(wanted.run_id if shared else None))
+        token = context.current_run.set(_CallersRun(wanted.run_id if reaches(wanted) else None))
         try:
-            yield shared
+            yield
         finally:
             context.current_run.reset(token)
             tracking.flush()  # A row that is reported must not lose its trace to a kill.

@@ -28,7 +28,7 @@ from kit.temporal.rows.line import CallersBudget, Line
 from kit.temporal.rows.manifest import SPLITS, lobby_queue, manifest, row_queue
 from kit.temporal.rows.prompts import Findings, Setup
 from kit.temporal.rows.results import Receipt, Result
-from kit.temporal.rows.traces import Follower
+from kit.temporal.rows.traces import Follower, reaches
 from kit.temporal.rows.workflows import HELLO_ACTIVITY, ROW_ACTIVITY, HelloWorkflow, Introduction, RowWorkflow, Ticket
 
 SETUPS_KEPT = 64
@@ -123,13 +123,15 @@ class RowService:
         example = self._examples[ticket.example]
         job = Job(program, example, ticket.index, ticket.trial, ticket.bootstrapping, ticket.label)
         with (
-            self._traces.following(ticket.tracing) as traced,
+            self._traces.following(ticket.tracing),
             dspy.context(lm=setup.lm, kit_row_gate=noting_errors),
             program.binding.catalog.discovering(),
         ):
             row = runner.run_job(job)
         outcome = attached(errors[-1] if row.error else row.prediction) or Outcome()
-        result = Result.of(row, outcome, Findings.of(program.binding.catalog), traced=traced, scored=ticket.scored)
+        result = Result.of(
+            row, outcome, Findings.of(program.binding.catalog), traced=reaches(ticket.tracing), scored=ticket.scored
+        )
         if row.error:
             result.failed_with(errors[-1])
         return result
