@@ -102,6 +102,10 @@ class Journal(BaseCallbackHandler):
                 self.unparsed = slot
                 raise
 
+    def nodes(self) -> set[str]:
+        """Every node that started, whether or not it finished."""
+        return {attempt.node for attempt in self._by_namespace.values()}
+
     def slots_in_order(self) -> list[Slot]:
         return [entry.slot for entry in sorted(self.entries, key=lambda entry: entry.order) if entry.slot]
 

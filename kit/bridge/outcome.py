@@ -47,6 +47,13 @@ class Outcome:
     def path(self) -> list[str]:
         return [step.node for step in self.steps]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Outcome":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Left out when its prediction is pickled, since it holds the live graph."""
+        return type(None), ()
+
 
 def outcome_of(prediction: Any) -> Outcome:
     """The outcome of the run that returned this prediction."""

@@ -110,7 +110,7 @@ class Run:
         self.outcome.context = self._context
         seen = {call.name for call in self.outcome.tool_calls}
         self.outcome.tool_calls += [call for call in kit_tool_calls if call.name not in seen]
-        self.binding.catalog.visited.update(self.outcome.path)
+        self.binding.catalog.visited.update(self.journal.nodes())
         row = hash(repr(self.inputs))
         for slot in self.journal.slots_in_order():
             slot.rows.add(row)

@@ -80,7 +80,7 @@ def compile(
             estimate = _discover(student, splits, search, workers)
             on_estimate(estimate)
             before = score(student, splits.test, name=f"{name}: before") if splits.test else None
-            tuned = search.run(student, splits, budget, before.per_row if before and before.rows else estimate.per_row)
+            tuned = search.run(student, splits, before.per_row if before and before.rows else estimate.per_row)
             predictors = predictor_lines(student, tuned)
             after = before
             if before and any(line.changed for line in predictors):

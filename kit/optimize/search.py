@@ -11,7 +11,7 @@ from kit.bridge.program import GraphProgram
 from kit.errors import Halt, KitError
 from kit.evaluation.metric import PASS_MARK
 from kit.evaluation.runner import placement
-from kit.models.budget import Budget, BudgetExceeded
+from kit.models.budget import BudgetExceeded
 from kit.models.patience import supervised
 from kit.models.replay import replayable
 from kit.optimize import optimizers
@@ -33,12 +33,10 @@ class Search:
         self.stopped: str | None = None
         self.notes: list[str] = []
 
-    def run(
-        self, student: GraphProgram, splits: Splits, budget: Budget | None, per_row: dict[str, Any]
-    ) -> GraphProgram:
+    def run(self, student: GraphProgram, splits: Splits, per_row: dict[str, Any]) -> GraphProgram:
         """The best program found. `student` takes on the predictors that turn up on the way."""
         rows_to_follow = len(splits.test) or (0 if isinstance(self.optimizer, Race) else len(splits.val))
-        reserve = Reserve(budget, rows_to_follow, self.workers, {name: cost or 0 for name, cost in per_row.items()})
+        reserve = Reserve(rows_to_follow, self.workers, {name: cost or 0 for name, cost in per_row.items()})
         catalog = student.binding.catalog
         for _ in range(MAX_SEARCHES):
             student.explore([], 1)

@@ -15,7 +15,8 @@ from kit.bridge.program import GraphProgram
 from kit.errors import Halt
 from kit.evaluation.metric import PASS_MARK, Metric, grade
 from kit.evaluation.statistics import mean_interval
-from kit.models.budget import Budget, BudgetExceeded
+from kit.models import scope
+from kit.models.budget import BudgetExceeded
 from kit.models.meter import meter
 from kit.models.patience import describe, patiently
 
@@ -29,8 +30,8 @@ class Reserve:
     Demos make rows dearer, so the price of a row is the highest average over any stretch of the search so far.
     """
 
-    def __init__(self, budget: Budget | None, rows: int, workers: int, per_row: dict[str, float]) -> None:
-        self._budget, self._rows, self._workers = budget, rows, workers
+    def __init__(self, rows: int, workers: int, per_row: dict[str, float]) -> None:
+        self._budgets, self._rows, self._workers = scope.current().budgets, rows, workers
         self._price = dict(per_row)
         self._recent: defaultdict[str, list[float]] = defaultdict(list)
         self._in_flight = 0
@@ -52,7 +53,7 @@ class Reserve:
 
     def _admit(self) -> None:
         with self._lock:
-            for name, left in self._budget.remaining().items() if self._budget else ():
+            for name, left in (cap for budget in self._budgets for cap in budget.remaining().items()):
                 if left is not None and left < self._price.get(name, 0) * (MARGIN * self._rows + self._in_flight + 1):
                     raise Halt(BudgetExceeded(f"The search stopped early, to keep enough of the {name} for the test."))
             self._in_flight += 1

@@ -1,4 +1,6 @@
+import copy
 import operator
+import pickle
 import random
 import sqlite3
 import time
@@ -162,3 +164,8 @@ def test_react_turns_do_not_hold_their_own_future():
         tuned(question="q"), kit.load("p.json", graph).graph.invoke({"question": "q"})
     assert len(model.prompts[-2].messages) > len(model.prompts[0].messages)
     assert model.prompts[-2].messages == model.prompts[-4].messages
+
+
+def test_a_prediction_can_be_copied_and_pickled_without_its_graph(lm):
+    prediction = kit.GraphProgram(two_steps(), context=sqlite3.connect(":memory:"))(question="q")
+    assert copy.deepcopy(prediction) == pickle.loads(pickle.dumps(prediction)) == prediction

@@ -184,3 +184,9 @@ def test_a_node_that_calls_a_model_without_dspy_is_named(lm):
     )
     result = kit.compile(graph, exact, train=rows(4), optimizer="labeled")
     assert result.notes == ["The model calls of greet go through no DSPy predictor, so they were not tuned."]
+
+
+def test_a_budget_block_around_a_compile_also_holds_back_the_test(lm):
+    with kit.Budget(calls=150):
+        result = kit.compile(two_steps(), exact, **SPLITS, workers=1)
+    assert result.complete and result.stopped and result.after.score == 1
