@@ -14,6 +14,7 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, Overwrite, RetryPolicy, Send
 
 import kit
+from kit.runtime.exits import RUNNING, guarded, proceed
 from kit.runtime.tools import Failure
 from kit.temporal import timer
 from programs.report import Plan, Summarize
@@ -59,9 +60,12 @@ def build(
         sent = send_report(state["summary"])
         return {"status": f"not sent: {sent['error']}" if isinstance(sent, Failure) else "sent"}
 
-    builder = StateGraph(State).add_node(plan).add_node(summarize).add_node(send)
+    def searches(state: State) -> list[Send]:
+        return [Send("search", {"query": query}) for query in state["queries"]] if state["status"] == RUNNING else []
+
+    builder = StateGraph(State).add_node("plan", guarded(plan)).add_node("summarize", guarded(summarize))
     builder.add_node(search, retry_policy=RETRIES, error_handler=archive)
-    builder.add_node("hold", timer(lambda state: state.get("hold_seconds", 0)))
-    builder.add_conditional_edges("plan", lambda s: [Send("search", {"query": q}) for q in s["queries"]], ["search"])
-    builder.add_edge(START, "plan").add_edge("search", "summarize").add_edge("summarize", "hold")
+    builder.add_node("hold", timer(lambda state: state.get("hold_seconds", 0))).add_node(send)
+    builder.add_edge(START, "plan").add_conditional_edges("plan", searches, ["search"]).add_edge("search", "summarize")
+    builder.add_conditional_edges("summarize", proceed, {"next": "hold", "exit": END})
     return builder.add_edge("hold", "send").add_edge("send", END).compile(checkpointer=checkpointer)

@@ -8,6 +8,7 @@ from contextvars import Context
 from typing import TypeVar
 
 from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 T = TypeVar("T")
 
@@ -33,5 +34,7 @@ async def in_thread(work: Callable[[], T], context: Context, on_cancel: Callable
     except asyncio.CancelledError:
         finished.cancel()
         on_cancel()
+        if (why := activity.cancellation_details()) and not why.cancel_requested:  # Routine, so not for the log.
+            raise ApplicationError("The worker gave it up.", category=ApplicationErrorCategory.BENIGN) from None
         raise
     return finished.result()

@@ -1,11 +1,11 @@
 """What crosses between processes: the checkpointer's encoding, compressed. Nothing is pickled."""
 
-import lzma
 import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import dspy
+import zstandard
 from dspy.adapters.utils import serialize_for_json
 
 from kit.errors import KitError
@@ -23,13 +23,14 @@ _BLOB = re.compile(r"(?<![\w+/=-])[\w+/=-]{2000,}", re.ASCII)
 
 
 def pack(value: Any) -> bytes:
-    return bytes([VERSION]) + lzma.compress(encode(value), preset=1)
+    # Workflows pack too, and Temporal fails one that computes for two seconds. lzma is too slow for that.
+    return bytes([VERSION]) + zstandard.compress(encode(value))
 
 
 def unpack(data: bytes) -> Any:
     if data[0] > VERSION:
         raise KitError(f"A payload has format {data[0]}, and this kit reads {VERSION}. Upgrade the kit here.")
-    return decode(lzma.decompress(data[1:]))
+    return decode(zstandard.decompress(data[1:]))
 
 
 def holds_credential(value: Any) -> bool:

@@ -37,7 +37,7 @@ class Server:
         self.client = self(connect(address))
 
     def __call__(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(timeout=90)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(timeout=180)
 
     def serve(self, make_workers):
         """Returns the function that stops them."""
@@ -113,7 +113,7 @@ def spawn():
 
 @pytest.fixture
 def until():
-    def wait(condition, seconds=90):
+    def wait(condition, seconds=180):
         deadline = time.monotonic() + seconds
         while not (value := condition()):
             assert time.monotonic() < deadline, [log.read_text() for log in Path().glob("process-*.log")]

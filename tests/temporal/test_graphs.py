@@ -189,6 +189,7 @@ def test_an_approved_effect_and_its_draft_happen_once_though_the_node_is_retried
     run = start(graph, {"question": "word3"})
     [request] = server(run.wait())
     assert (request.value["args"], sent) == ({"text": "WORD3"}, [])
+    assert server(run.handle.query("pending")) == [{"id": request.id, "value": request.value}]
     with pytest.raises(kit.KitError, match="does not answer this approval"):
         server(run.answer(request.id, "yes"))
     server(run.answer(request.id, {"args": {"text": "edited"}}))

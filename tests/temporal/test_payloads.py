@@ -3,7 +3,7 @@ import threading
 
 import dspy
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
@@ -15,14 +15,15 @@ from kit.temporal.payloads import Raised, holds_credential, pack, portable, unpa
 from kit.temporal.rows.desk import Account
 
 leaves = st.none() | st.booleans() | st.integers(-(2**62), 2**62) | st.floats(allow_nan=False) | st.text() | st.binary()
-keys = st.text(max_size=3) | st.just("$kit") | st.integers(0, 3)
+keys = st.text(max_size=3) | st.sampled_from(["$kit", "$keys"]) | st.integers(0, 3)
 values = st.recursive(leaves, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(keys, inner))
 
 
 @given(values)
+@example({"b": [{"z": 1, "y": 2}], "a": None})
 def test_a_sealed_value_comes_back_from_temporals_json_as_it_was(value):
-    stored = json.dumps(seal({"key": value}, "It"), sort_keys=True)
-    assert repr(unseal(json.loads(stored))["key"]) == repr(value)
+    stored = json.dumps(seal(value, "It"), sort_keys=True)
+    assert repr(unseal(json.loads(stored))) == repr(value)
 
 
 def test_a_newer_payload_is_refused():

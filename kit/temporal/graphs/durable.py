@@ -32,6 +32,7 @@ from kit.temporal.graphs.ledger import Ledger
 from kit.temporal.graphs.sealing import seal_news
 from kit.temporal.graphs.step import Host
 from kit.temporal.graphs.workflow import CLOSE_ACTIVITY, OPEN_ACTIVITY, GraphWorkflow
+from kit.temporal.payloads import travels
 
 
 class DurableGraph:
@@ -104,6 +105,10 @@ class DurableGraph:
         if isinstance(input, dict):
             with halts_as_errors():
                 _check_inputs(self.graph, input)
+        if not travels(context):
+            raise KitError(
+                "The run's context cannot be stored. Give live objects to the worker: DurableGraph(context=)."
+            )
         parts = {"input": input, "context": context, "configurable": configurable}
         return {name: seal_news(value, f"The run's {name}") for name, value in parts.items()}
 

@@ -88,7 +88,7 @@ class GraphRun:
         """None if no worker answers."""
         patience = timedelta(seconds=connection.WORKER_WAIT_SECONDS / 4)
         with suppress(RPCError, WorkflowQueryFailedError):
-            pauses = unseal(await self.handle.query(GraphWorkflow.pending, rpc_timeout=patience))
+            pauses = unseal(await self.handle.query(GraphWorkflow.pending_exactly, rpc_timeout=patience))
             return [Interrupt(pause["value"], pause["id"]) for pause in pauses]
         return None
 

@@ -10,13 +10,14 @@ from kit.runtime.checkpoints.errors import Unstorable
 from kit.temporal.payloads import LARGEST, holds_credential, pack, unpack
 
 _MARK = "$kit"
+_ORDER = "$keys"  # Temporal's converter sorts keys, and a prompt or a seed may depend on their order.
 _LONGEST_READABLE = 16_000
 
 
 def seal(value: Any, what: str) -> Any:
     with suppress(TypeError, ValueError):
         if _is_json(value) and len(json.dumps(value, allow_nan=False)) <= _LONGEST_READABLE:
-            return value
+            return _with_order(value)
     if len(packed := pack(value)) > LARGEST:
         raise KitError(
             f"{what} takes {len(packed):,} bytes compressed, and a Temporal payload holds {LARGEST:,}. "
@@ -40,16 +41,26 @@ def seal_news(value: Any, what: str) -> Any:
 
 
 def unseal(sealed: Any) -> Any:
-    return unpack(base64.b64decode(sealed[_MARK])) if isinstance(sealed, dict) and _MARK in sealed else sealed
+    if isinstance(sealed, list):
+        return [unseal(item) for item in sealed]
+    if not isinstance(sealed, dict):
+        return sealed
+    if _MARK in sealed:
+        return unpack(base64.b64decode(sealed[_MARK]))
+    return {key: unseal(sealed[key]) for key in sealed.get(_ORDER, sealed)}
+
+
+def _with_order(value: Any) -> Any:
+    if isinstance(value, dict):
+        order = {} if list(value) == sorted(value) else {_ORDER: list(value)}
+        return {key: _with_order(item) for key, item in value.items()} | order
+    return [_with_order(item) for item in value] if isinstance(value, list) else value
 
 
 def _is_json(value: Any, depth: int = 0) -> bool:
-    if depth > 32:
-        return False
     if type(value) is dict:
-        # Temporal's converter sorts keys, and a prompt may show a dict in its own order. The state's keys have none.
-        in_order = all(type(key) is str for key in value) and (depth == 0 or list(value) == sorted(value))
-        return in_order and _MARK not in value and all(_is_json(item, depth + 1) for item in value.values())
+        plain_keys = all(type(key) is str and key not in (_MARK, _ORDER) for key in value)
+        return plain_keys and _is_json(list(value.values()), depth)
     if type(value) is list:
-        return all(_is_json(item, depth + 1) for item in value)
+        return depth < 32 and all(_is_json(item, depth + 1) for item in value)
     return value is None or type(value) in (str, int, float, bool)

@@ -5,7 +5,9 @@ store all work as they do locally, with no imitation of any of them.
 """
 
 import asyncio
+import logging
 import threading
+import traceback
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
@@ -23,6 +25,7 @@ from kit.bridge.loop import wait_for
 from kit.bridge.tuned import Tuned, tune
 from kit.errors import KitError, halts_as_errors
 from kit.private.langgraph_temporal import supply
+from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
 from kit.temporal.activities import in_thread
 from kit.temporal.graphs.ledger import Ledger
@@ -30,6 +33,8 @@ from kit.temporal.graphs.retries import Retries
 from kit.temporal.graphs.saver import TemporalHistory
 from kit.temporal.graphs.sealing import seal_news, unseal
 from kit.temporal.payloads import Raised
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -87,7 +92,9 @@ class Step:
             except ApplicationError as error:
                 return error
             except Exception as error:
-                return self._retries.failure(error, attempt)
+                if (failure := self._retries.failure(error, attempt)).non_retryable:
+                    logger.warning("The last attempt at %s failed:\n%s", self._title, redact(traceback.format_exc()))
+                return failure
 
         reply = await in_thread(work, self._host.variables, lost.set)
         if isinstance(reply, ApplicationError):

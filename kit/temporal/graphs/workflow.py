@@ -20,6 +20,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 
 from kit import tracking
 from kit.errors import KitError
+from kit.evaluation.rows import plain
 from kit.private.langgraph_temporal import handled_error, state_beside
 from kit.runtime.answers import check_answer, is_request
 from kit.temporal.graphs.messages import with_ids
@@ -63,7 +64,7 @@ class GraphWorkflow:
         self._pauses: dict[str, Interrupt] = {}
         self._answers: dict[str, Any] = {}
         self._control = RunControl()
-        self._in_flight = 0
+        self._in_flight, self._turn = 0, asyncio.Lock()
 
     @workflow.run
     async def run(self, request: dict[str, Any]) -> Any:
@@ -80,6 +81,11 @@ class GraphWorkflow:
 
     @workflow.query
     def pending(self) -> Any:
+        """As JSON, for Temporal's UI and command."""
+        return [{"id": pause.id, "value": plain(pause.value)} for pause in self._pauses.values()]
+
+    @workflow.query
+    def pending_exactly(self) -> Any:
         return seal([{"id": pause.id, "value": pause.value} for pause in self._pauses.values()], "The pauses")
 
     @workflow.update
@@ -165,9 +171,9 @@ class GraphWorkflow:
 
     async def _send(self, activity: Activity, given: Any, order: Any) -> dict[str, Any]:
         weight = max(LEAST_WEIGHT, len(json.dumps([given, order])))
-        while self._in_flight and self._in_flight + weight > BYTES_IN_FLIGHT:
+        async with self._turn:  # Only the first in line watches, or each completion would wake them all.
             await workflow.wait_condition(lambda: not self._in_flight or self._in_flight + weight <= BYTES_IN_FLIGHT)
-        self._in_flight += weight
+            self._in_flight += weight
         try:
             return await activity({"input": given, "order": order})
         except ActivityError as error:
