@@ -188,5 +188,5 @@ def test_a_node_that_calls_a_model_without_dspy_is_named(lm):
 
 def test_a_budget_block_around_a_compile_also_holds_back_the_test(lm):
     with kit.Budget(calls=190):
-        result = kit.compile(two_steps(), exact, **SPLITS, workers=1)
+        result = kit.compile(two_steps(), exact, **SPLITS, optimizer="random-search", workers=1)
     assert result.complete and result.stopped and result.after.score == 1
