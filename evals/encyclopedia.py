@@ -39,7 +39,7 @@ def _company(rng: random.Random, names: Iterator[str]) -> tuple[dict[str, str], 
     company, city, birthplace, river = (next(names) for _ in range(4))
     founder = f"{next(names)} {next(names)}"
     goods, subject, food = rng.choice(PRODUCTS), rng.choice(SUBJECTS), rng.choice(FOODS)
-    year = str(rng.randrange(1900, 2000))
+    year = rng.randrange(1900, 2000)
     passages = {
         company: f"{company} makes {goods}. It was founded in {year} by {founder} and is based in {city}.",
         founder: f"{founder} was born in {birthplace} and studied {subject}.",
@@ -51,6 +51,6 @@ def _company(rng: random.Random, names: Iterator[str]) -> tuple[dict[str, str], 
         (f"What does {company} make?", goods),
         (f"What did the founder of {company} study?", subject),
         (f"What is the city where {company} is based known for?", food),
-        (f"In what year was {company} founded?", year),
+        (f"Who founded {company}?", founder),
     ]
     return passages, questions
