@@ -16,7 +16,7 @@ from kit.mini import harness as mini_harness
 from kit.mini import tracing as mini_tracing
 from kit.mini.checkpoints import SqliteSaver
 from kit.models.short import ShortAdapter
-from kit.testing import scripted_lm
+from kit.testing import ModelServer, scripted_lm
 
 IDLE = Side(["kit.mini.agent"], "import kit.mini.agent", lambda folder: nullcontext(range))
 
@@ -54,6 +54,13 @@ def test_the_three_ways_agree_in_the_format_of_small_models():
     assert any(
         len(prompt.messages) > 2 and prompt.messages[1]["content"].startswith("context: ") for prompt in lm.prompts
     )
+
+
+def test_a_served_model_is_paid_once_for_all_three_ways(capsys):
+    with ModelServer(simulated.reply) as server:
+        assert main(["--lm", f"small@{server.url}"], [replace(multihop.PAIR, mini=IDLE, real=IDLE)]) == 0
+    assert "small" in capsys.readouterr().out
+    assert len(server.prompts) == len({prompt.text for prompt in server.prompts}) > 0
 
 
 def test_the_tracers_agree_on_replies_from_the_cache():
