@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,9 @@ assert before == (dspy.Predict.forward, threading.Thread.start, dict(os.environ)
 assert threading.active_count() == 1 and not os.listdir()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_pinned_versions_are_the_low_end_of_each_range():
+    ranges = re.findall(r'"([\w-]+)(?:\[\w+\])?>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+    pins = (ROOT / "constraints.txt").read_text().splitlines()
+    assert ranges and not [name for name, lowest in ranges if f"{name}=={lowest}" not in pins]
