@@ -1,6 +1,7 @@
 """Writing files whole or not at all, and reading back the kit's own formats."""
 
 import os
+import shutil
 import tempfile
 import uuid
 from pathlib import Path
@@ -17,12 +18,15 @@ MAX_STORED_BYTES = 256 * 2**20
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    target = Path(path)
+    """Replace the content only: a link still points to the file, and the file keeps its permissions."""
+    target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -30,7 +34,7 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise KitError(f"Cannot write {target}: {error.strerror}. Choose a writable place with free space.") from error
+        raise KitError(f"Cannot write {path}: {error.strerror}. Choose a writable place with free space.") from error
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

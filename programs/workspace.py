@@ -5,7 +5,6 @@ import difflib
 import fcntl
 import hashlib
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -75,9 +74,7 @@ class Workspace:
         with self._locked():  # Of two edits to the same reading, the second must find the file changed.
             before, after = self._before_and_after(edit)
             target = self._locate(edit["path"])
-            mode = stat.S_IMODE(target.stat().st_mode)
             write_atomically(target, after)
-            target.chmod(mode)
         return _diff(edit["path"], before, after)
 
     def _before_and_after(self, edit: Edit) -> tuple[str, str]:

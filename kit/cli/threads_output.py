@@ -101,10 +101,12 @@ class Stream:
         print(inert(redact(token), keep="\n\t"), end="", file=self._file, flush=True)
 
     def _update(self, node: str, update: Any) -> None:
+        from langgraph.types import Overwrite
+
         written = update if isinstance(update, dict) else {} if update is None else {"output": update}
         for key, value in written.items():
             if (node, key) not in self._streamed:
-                self._line(f"[{node}] {key}: {preview(value)}")
+                self._line(f"[{node}] {key}: {preview(value.value if isinstance(value, Overwrite) else value)}")
             self._streamed.discard((node, key))
         if not written:
             self._line(f"[{node}]")
