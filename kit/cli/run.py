@@ -105,7 +105,9 @@ def advance(args: argparse.Namespace, threads: "Threads", step: Callable[[], "Th
         except BaseException:
             with suppress(KitError):
                 if (left := threads.get(args.thread)).status in ("failed", "stopped") and not left.waiting:
-                    logger.warning("Once the cause is mended, go on with: %s", threads_output.command(args, "resume", args.thread))
+                    logger.warning(
+                        "Once the cause is mended, go on with: %s", threads_output.command(args, "resume", args.thread)
+                    )
             raise
         finally:
             stream.end_line()
