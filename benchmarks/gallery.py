@@ -1,7 +1,7 @@
 """Scores of the example designs on the local model: python -m benchmarks.gallery NAME... [--compile [OPTIMIZER]]
 
 Each design runs the test split of evals/NAME.py, as `kit eval` or `kit compile` would. Replies are cached on disk, so
-a run that is cut short carries on where it stopped.
+a run that is cut short carries on where it stopped. Brackets hold 95% intervals.
 """
 
 import argparse
@@ -22,7 +22,7 @@ COLUMNS = ["Design", "Test rows", "As written", "Compiled", "Verdict", "Calls a 
 
 
 def line(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
+    return f"| {' | '.join(map(str, cells))} |".replace("95% interval ", "")
 
 
 def score(report: Report) -> str:

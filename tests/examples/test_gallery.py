@@ -1,6 +1,7 @@
 """What every design owes: sound splits, and the four commands."""
 
 import json
+import re
 import runpy
 import sys
 from importlib import import_module
@@ -51,6 +52,14 @@ def test_the_commands_work(name, monkeypatch, capsys):
     assert command("eval", "--limit 2 --program tuned.json")["errors"] == 0
     thread = command("run", f"--program tuned.json --db threads.db -i {INPUTS[name]}=Why?")
     assert thread["status"] == ("waiting" if name == "tickets" else "done")
+
+
+@pytest.mark.parametrize("name", gallery.DESIGNS)
+def test_the_docs_picture_has_every_node(name):
+    page = (Path(__file__).parents[2] / "docs/gallery.md").read_text()
+    picture = re.search(rf"^## {name}\n\n```mermaid(.*?)```", page, re.MULTILINE | re.DOTALL)[1]
+    graph = getattr(import_module(f"graphs.{name}"), "graph", None) or import_module(f"evals.{name}").task.graph
+    assert set(graph.builder.nodes) <= set(re.findall(r"\w+", picture))
 
 
 def test_the_benchmarks_fill_every_column():
