@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import dspy
 from langgraph.graph import END, START, StateGraph
@@ -117,19 +117,23 @@ def checks(address: str, folder: Path) -> Iterator[Check]:
     yield Check("Worker lost after the summary: same attempts, model calls and one message", mini, real, "runs")
 
 
-def _count_down(state: dict[str, int]) -> Command:
+class _Countdown(TypedDict):
+    left: int
+
+
+def _count_down(state: _Countdown) -> Command:
     return Command(update={"left": state["left"] - 1}, goto="step" if state["left"] > 1 else END)
 
 
 @contextmanager
 def _activities(address: str, folder: Path) -> Iterator[Work]:
-    builder: Any = StateGraph(dict)
+    builder = StateGraph(_Countdown)
     graph = DurableGraph(builder.add_node("step", _count_down).add_edge(START, "step").compile(), uuid.uuid4().hex)
 
-    async def take(steps: int) -> None:
+    async def take(steps: int) -> Any:
         client = await connect(address)
         async with graph.worker(client):
-            await (await graph.start(client, {"left": steps}, id=f"versus-{uuid.uuid4().hex}")).result()
+            return await (await graph.start(client, {"left": steps}, id=f"versus-{uuid.uuid4().hex}")).result()
 
     yield lambda steps: asyncio.run(take(steps))
 

@@ -113,6 +113,8 @@ task = kit.Task(graph=graph, lm=learner_lm())
 
 def test_the_mini_engine_and_temporal_agree_on_the_report(address):
     assert [(row.agrees, row.detail) for row in compare(pair(address))] == [(True, "")]
+    with pair(address).real.work(Path()) as work:
+        assert work(2) == {"left": 0}
 
 
 def test_the_assistant_keeps_its_memory_bounded_and_stops_at_its_daily_budget():
