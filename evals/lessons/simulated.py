@@ -20,7 +20,7 @@ _KINDS = {
     "river": (r"based in (\w+)", r"river (\w+)"),
     "known": (r"based in (\w+)", r"known for its (\w+)"),
     "make": (None, r"makes (\w+)"),
-    "year": (None, r"founded in (\d+)"),
+    "Who": (None, r"by (\w+ \w+)"),
 }
 
 
@@ -59,8 +59,8 @@ class Reader:
 
 
 def is_bare_answer(answer: str) -> bool:
-    """Whether it has the form of a label, right or wrong. Every label is one word."""
-    return len(answer.split()) == 1
+    """Whether it has the form of a label, right or wrong. Every label is a word or two."""
+    return 1 <= len(answer.split()) <= 2
 
 
 def _first(pattern: str, passages: list[str]) -> str:

@@ -101,4 +101,7 @@ def _scored(program: kit.GraphProgram, examples: list[dspy.Example]) -> list[Row
     report = kit.evaluate(program, exact_match, examples)
     if report.stopped:
         raise report.stopped
+    # A reply that cannot be read is a wrong answer. Any other error would pass for an effect.
+    if faults := [cause for cause in report.causes if not cause.startswith(dspy.AdapterParseError.__name__)]:
+        raise kit.KitError(f"Some rows failed for a reason that is not the lesson's. Mend this first: {faults[0]}")
     return report.rows

@@ -73,6 +73,16 @@ def test_a_bad_option_is_named(option):
         main([option])
 
 
-def test_at_the_defaults_the_simulated_model_shows_every_effect():
+def test_an_unreadable_reply_scores_zero_and_any_other_error_ends_the_study():
+    with dspy.context(lm=scripted_lm("Pardon?")):
+        assert [row.score for row in Study(rows=6).untuned.rows] == [0] * 6
+    with dspy.context(lm=scripted_lm(lambda prompt: 1 / 0)), pytest.raises(kit.KitError, match="Mend this first"):
+        _ = Study(rows=6).untuned
+
+
+def test_at_the_defaults_every_simulated_effect_points_the_expected_way():
     with dspy.context(lm=scripted_lm(Reader(), record=False)):
-        assert [each.verdict for each in findings(Study())] == ["seen"] * 10
+        verdicts = [each.verdict for each in findings(Study())]
+    # The winner's luck is the smallest effect, about the width of its interval on 72 rows.
+    assert verdicts.pop(4) in ("seen", "unclear")
+    assert verdicts == ["seen"] * 9
