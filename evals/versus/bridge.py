@@ -10,7 +10,7 @@ from dspy import lm15
 from kit.mini import modules, signatures
 from kit.models.meter import meter
 from kit.models.short import ShortAdapter
-from kit.private.dspy_adapter_models import adapter_for
+from kit.private.dspy.adapters import adapter_for
 
 
 class _Verbatim(dspy.Adapter):

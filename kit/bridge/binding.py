@@ -18,7 +18,7 @@ from kit.models import scope as model_scope
 from kit.models.meter import Meter, meter
 from kit.models.patience import supervision
 from kit.models.place import current_namespace, node_path
-from kit.private.dspy_lead import carry_context_into_batches, wrap_predictors
+from kit.private.dspy.predictors import carry_context_into_batches, wrap_predictors
 from kit.redaction import redact
 
 

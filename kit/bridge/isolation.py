@@ -12,7 +12,7 @@ from langgraph.store.base import BaseStore, Op, Result
 
 from kit.bridge.journal import snapshot
 from kit.bridge.overlay import OverlayStore
-from kit.private.langgraph_lead import substitute_persistence
+from kit.private.langgraph.graphs import substitute_persistence
 
 
 class _ByReference:

@@ -17,7 +17,7 @@ from kit.models.meter import meter
 from kit.models.patience import halt_if_stopped, supervision
 from kit.models.place import current_namespace, node_path
 from kit.models.usage import Call
-from kit.private.dspy_lead import lane, tickets
+from kit.private.dspy.predictors import lane, tickets
 
 
 @dataclass(eq=False)

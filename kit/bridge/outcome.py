@@ -7,7 +7,7 @@ import dspy
 
 from kit.errors import KitError
 from kit.models.usage import Call
-from kit.private.dspy_lead import attached
+from kit.private.dspy.predictors import attached
 
 
 class Step(NamedTuple):

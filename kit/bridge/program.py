@@ -25,8 +25,8 @@ from kit.errors import Halt, KitError, halts_as_errors
 from kit.files import write_atomically
 from kit.models.budget import BudgetExceeded
 from kit.models.patience import patiently, supervision
-from kit.private.dspy_lead import mark_uncompiled
-from kit.private.langgraph_lead import function_of, needs_event_loop, walk_nodes
+from kit.private.dspy.predictors import mark_uncompiled
+from kit.private.langgraph.graphs import function_of, needs_event_loop, walk_nodes
 
 logger = logging.getLogger(__name__)
 

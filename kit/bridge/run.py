@@ -22,7 +22,7 @@ from kit.bridge.journal import Journal
 from kit.bridge.loop import wait_for
 from kit.bridge.outcome import Outcome, ToolCall
 from kit.errors import Halt, KitError
-from kit.private.dspy_lead import attach
+from kit.private.dspy.predictors import attach
 from kit.runtime.rehearsal import rehearsal
 
 MAX_STEPS = 200
@@ -43,7 +43,7 @@ class RunOptions:
 
 class Run:
     def __init__(self, graph: Pregel, binding: Binding, options: RunOptions, inputs: dict[str, Any]) -> None:
-        _check_inputs(graph, inputs)
+        check_inputs(graph, inputs)
         self.graph, self.binding, self.options, self.inputs = graph, binding, options, inputs
         self.journal = Journal()
         self.outcome = Outcome()
@@ -172,7 +172,7 @@ def _state_defaults(graph: Pregel) -> dict[str, Any]:
     return {f.name: f.default if f.default_factory is missing else f.default_factory() for f in fields}
 
 
-def _check_inputs(graph: Pregel, inputs: dict[str, Any]) -> None:
+def check_inputs(graph: Pregel, inputs: dict[str, Any]) -> None:
     """LangGraph drops an input that it does not know."""
     builder = getattr(graph, "builder", None)
     accepted = builder.schemas[builder.input_schema] if builder else {"__root__"}

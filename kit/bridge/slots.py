@@ -112,6 +112,8 @@ class Slot:
             signature = dspy.Signature(fields | {name: dspy.OutputField() for name in self.outputs}, self.instructions)
         # GEPA matches trace steps by signature; the tag keeps equal signatures in two nodes apart.
         signature = signature.with_updated_fields(self.outputs[0], kit_predictor=self.name)
+        if self.instructions is None:  # Not those of whichever row came first, or a compile would not be repeatable.
+            instructions = "These instructions vary by row and are not tuned."
         predictor = dspy.Predict(signature.with_instructions(instructions) if instructions else signature)
         predictor.demos = list(self.own_demos if demos is None else demos)
         predictor.keeps_instructions = self.instructions is None

@@ -22,7 +22,7 @@ from kit.evaluation.runner import Checks, Job, Runner
 from kit.models.budget import Budget, BudgetExceeded
 from kit.models.meter import meter
 from kit.models.patience import ModelUnavailable
-from kit.private.dspy_lead import attach
+from kit.private.dspy.predictors import attach
 
 OUTAGES_IN_A_ROW = 3
 

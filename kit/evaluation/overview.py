@@ -9,7 +9,7 @@ import dspy
 from kit.bridge.program import GraphProgram
 from kit.evaluation.evaluate import evaluate
 from kit.evaluation.rows import plain
-from kit.private.dspy_lead import attached
+from kit.private.dspy.predictors import attached
 
 
 @dataclass

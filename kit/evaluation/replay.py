@@ -19,7 +19,7 @@ from kit.evaluation.runner import Job, Runner
 from kit.evaluation.statistics import mean_interval, paired_interval
 from kit.models import factory
 from kit.models.usage import Usage
-from kit.private.langgraph_threads import empty_channel, has_next_step, saver_of
+from kit.private.langgraph.checkpoints import empty_channel, has_next_step, saver_of
 from kit.runtime.checkpoints import upkeep
 from kit.runtime.checkpoints.extract import Extract, address
 from kit.runtime.threads import Threads, check_keys

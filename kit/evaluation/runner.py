@@ -23,7 +23,7 @@ from kit.models.failures import classify
 from kit.models.meter import meter
 from kit.models.patience import describe, patiently, supervised
 from kit.models.replay import replayable
-from kit.private.dspy_lead import attached
+from kit.private.dspy.predictors import attached
 from kit.runtime.rehearsal import rehearsal
 
 Checks = Mapping[str, Callable[[dspy.Example, Step], Any]]

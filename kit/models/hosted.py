@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import dspy
 
 from kit.models.failures import ModelSetupError
-from kit.private.dspy_models import provider_host, route_of
+from kit.private.dspy.calls import provider_host, route_of
 from kit.redaction import add_secret
 
 _AT_URL = re.compile(r"(.+?)@(https?://.+)", re.IGNORECASE)

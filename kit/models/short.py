@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 
 from kit.models.hooks import install
-from kit.private.dspy_adapter_models import (
+from kit.private.dspy.adapters import (
     SchemaAdapter,
     format_field_value,
     format_tool_calls,

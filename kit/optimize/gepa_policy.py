@@ -10,7 +10,7 @@ import dspy
 from kit.evaluation.runner import Runner
 from kit.optimize.candidates import Prompt, with_prompts
 from kit.optimize.demos import interleave
-from kit.private.gepa_race import add_score
+from kit.private.gepa import add_score
 
 FIRST_ROWS = 12
 GROWTH = 1.5

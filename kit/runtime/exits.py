@@ -8,8 +8,8 @@ import dspy
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.types import Command
 
-from kit.private.langgraph_lead import sync_and_async
-from kit.private.langgraph_tools import as_runnable
+from kit.private.langgraph.graphs import sync_and_async
+from kit.private.langgraph.tasks import as_runnable
 
 RUNNING = "running"
 UNREADABLE = "unreadable reply"

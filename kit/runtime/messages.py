@@ -4,7 +4,7 @@ from typing import Annotated
 
 from langchain_core.messages import AnyMessage
 
-from kit.private.langgraph_threads import AddMessagesDelta
+from kit.private.langgraph.checkpoints import AddMessagesDelta
 
 _FEWEST_UPDATES_BETWEEN_SNAPSHOTS = 100
 

@@ -9,7 +9,7 @@ from langgraph.types import Command
 from kit.errors import KitError
 from kit.models import scope
 from kit.models.meter import Meter, meter
-from kit.private.langgraph_tools import as_runnable
+from kit.private.langgraph.tasks import as_runnable
 from kit.runtime.rehearsal import current_rehearsal
 
 Amounts = dict[str, float | None]

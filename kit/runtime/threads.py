@@ -20,8 +20,8 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph_lead import needs_event_loop
-from kit.private.langgraph_threads import strict_resume
+from kit.private.langgraph.checkpoints import strict_resume
+from kit.private.langgraph.graphs import needs_event_loop
 from kit.runtime.answers import UNKNOWN_EFFECT
 from kit.runtime.checkpoints import Checkpointer, ThreadConflict, checkpointer, upkeep
 from kit.runtime.checkpoints.extract import address

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.runnables import Runnable
 
-from kit.private.langgraph_lead import sync_and_async
+from kit.private.langgraph.graphs import sync_and_async
 from kit.runtime.rehearsal import current_rehearsal
 
 Seconds = Callable[[Any], float]

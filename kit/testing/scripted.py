@@ -10,7 +10,7 @@ from dspy import lm15
 
 from kit.models.hooks import install
 from kit.models.prices import Price, checked_price
-from kit.private.dspy_models import chat_messages
+from kit.private.dspy.calls import chat_messages
 from kit.testing.prompt import Prompt
 from kit.testing.script import Replies, Script, count_tokens, split_tokens
 

@@ -12,8 +12,8 @@ from dspy.utils.callback import BaseCallback, register_callback, unregister_call
 
 from kit.models.meter import observe
 from kit.models.usage import Call
-from kit.private.dspy_models import chat_messages
-from kit.private.dspy_tracking import spare_adapters, wrap_parallel_work
+from kit.private.dspy.callbacks import spare_adapters, wrap_parallel_work
+from kit.private.dspy.calls import chat_messages
 from kit.redaction import add_secret, is_secret_field
 from kit.tracking import context, private
 from kit.tracking.outcomes import record_exception, record_usage

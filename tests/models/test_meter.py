@@ -18,7 +18,7 @@ from kit.errors import KitError
 from kit.models.meter import meter, observe
 from kit.models.replay import replayable
 from kit.models.usage import Call, Usage
-from kit.private import dspy_models
+from kit.private.dspy import calls as dspy_calls
 from kit.testing import scripted_chat_model, scripted_lm
 
 counts = st.none() | st.integers(0, 999)
@@ -167,7 +167,7 @@ def test_a_hit_in_the_users_own_langchain_cache_is_replayed_except_in_a_later_tr
 
 
 def test_memory_does_not_grow_with_metered_calls(tmp_path, monkeypatch):
-    monkeypatch.setattr(dspy_models, "METERED_HISTORY", 5)
+    monkeypatch.setattr(dspy_calls, "METERED_HISTORY", 5)
     dspy.configure_cache(disk_cache_dir=str(tmp_path / "cache"))
     lm, predict = scripted_lm({"answer": "a"}, cache=True), dspy.Predict("question -> answer")
     with meter() as reading, dspy.context(lm=lm):

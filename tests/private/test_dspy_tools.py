@@ -5,7 +5,7 @@ import inspect
 
 import dspy
 
-from kit.private.dspy_tools import Turn
+from kit.private.dspy.tools import Turn
 from kit.testing import scripted_lm
 
 

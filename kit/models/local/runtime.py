@@ -16,7 +16,7 @@ from kit.models.local import weights
 from kit.models.local.decoding import Reply
 from kit.models.local.prefixes import Prefixes, snapshot_folder
 from kit.models.local.server import Server
-from kit.private.dspy_models import chat_messages
+from kit.private.dspy.calls import chat_messages
 
 DEFAULT_MAX_TOKENS = 256
 

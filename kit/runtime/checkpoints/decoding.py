@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde import jsonplus as stock
 from langgraph.types import Send
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from kit.private.langgraph_threads import SAFE_TYPES, DeltaSnapshot
+from kit.private.langgraph.checkpoints import SAFE_TYPES, DeltaSnapshot
 from kit.runtime.checkpoints.classes import find_class
 from kit.runtime.checkpoints.encoding import FACTORIES, NEEDS_VALIDATION, is_example
 from kit.runtime.checkpoints.errors import StorageError

@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde import jsonplus as stock
 from langgraph.types import Interrupt, Send
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from kit.private.langgraph_threads import SAFE_TYPES, DeltaSnapshot, stock_encoding
+from kit.private.langgraph.checkpoints import SAFE_TYPES, DeltaSnapshot, stock_encoding
 from kit.runtime.checkpoints.classes import name_of
 from kit.runtime.checkpoints.errors import Unstorable
 

@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from kit.private.langgraph_threads import has_next_step, time_of
+from kit.private.langgraph.checkpoints import has_next_step, time_of
 from kit.runtime.checkpoints.errors import ThreadConflict, Unstorable
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from kit.private import langgraph_threads as private
+from kit.private.langgraph import checkpoints as private
 from kit.runtime.checkpoints.errors import ProgramChanged, ThreadConflict, Unstorable
 from kit.runtime.checkpoints.index import WRITER, Writer
 from kit.runtime.checkpoints.saver import Checkpointer

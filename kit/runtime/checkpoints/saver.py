@@ -24,7 +24,7 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
 )
 
-from kit.private.langgraph_threads import issue_ids_after, node_of_task
+from kit.private.langgraph.checkpoints import issue_ids_after, node_of_task
 from kit.runtime.checkpoints import upkeep
 from kit.runtime.checkpoints.errors import StorageError, Unstorable
 from kit.runtime.checkpoints.extract import FOLDED

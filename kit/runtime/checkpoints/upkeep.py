@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 
 from kit.errors import KitError
-from kit.private.langgraph_threads import NULL_TASK_ID, has_next_step
+from kit.private.langgraph.checkpoints import NULL_TASK_ID, has_next_step
 from kit.runtime.checkpoints.extract import Extract, address
 from kit.runtime.checkpoints.index import WRITER, Writer
 

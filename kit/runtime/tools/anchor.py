@@ -6,7 +6,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
 from kit.errors import KitError
-from kit.private.langgraph_tools import Task
+from kit.private.langgraph.tasks import Task
 from kit.runtime.ledger import Records
 from kit.runtime.rehearsal import current_rehearsal
 from kit.runtime.tools.values import digest

@@ -15,7 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from referencing import Registry
 
 from kit.errors import KitError
-from kit.private.langgraph_tools import current_task
+from kit.private.langgraph.tasks import current_task
 from kit.runtime.tools.values import jsonable
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from kit.errors import KitError
-from kit.private.langgraph_tools import Task, current_task
+from kit.private.langgraph.tasks import Task, current_task
 from kit.runtime.ledger import Records, records_of
 from kit.runtime.rehearsal import current_rehearsal
 from kit.runtime.tools.anchor import anchor

@@ -15,7 +15,7 @@ from typing import Any
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from kit.errors import Halt, KitError
-from kit.private.langgraph_tools import current_task
+from kit.private.langgraph.tasks import current_task
 from kit.runtime.rehearsal import ToolCall, current_rehearsal
 from kit.runtime.tools.arguments import Arguments, InvalidArguments
 from kit.runtime.tools.attempt import current_attempt, pack

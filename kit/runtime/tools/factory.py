@@ -7,7 +7,8 @@ from typing import Any, overload
 from langchain_core.tools import BaseTool
 
 from kit.errors import KitError
-from kit.private import dspy_tools, langgraph_tools
+from kit.private.dspy import tools as dspy_tools
+from kit.private.langgraph import tasks as langgraph_tasks
 from kit.runtime.tools import predictions, react
 from kit.runtime.tools.wrapper import Tool
 
@@ -49,7 +50,7 @@ def _function_of(wrapped: BaseTool) -> Callable[..., Any]:
 
 @cache
 def _install_hooks() -> None:
-    langgraph_tools.install()
+    langgraph_tasks.install()
     dspy_tools.describe_tools(react.describe)
     dspy_tools.wrap_react_calls(react.around_call)
     dspy_tools.wrap_adapters(predictions.journalled)

@@ -8,7 +8,7 @@ import dspy
 from langgraph.errors import GraphBubbleUp
 
 from kit.errors import KitError
-from kit.private.dspy_tools import Turn, convert_input_schema_to_tool_args
+from kit.private.dspy.tools import Turn, convert_input_schema_to_tool_args
 from kit.runtime.tools.attempt import Attempt, current_attempt, pack
 from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.wrapper import Tool

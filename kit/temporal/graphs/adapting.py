@@ -17,7 +17,7 @@ from temporalio.langgraph import LangGraphPlugin
 
 from kit.errors import KitError
 from kit.evaluation.rows import digest
-from kit.private.langgraph_temporal import DEFAULT_MAX_STEPS, async_only, without_node_defaults
+from kit.private.langgraph.remote import DEFAULT_MAX_STEPS, async_only, without_node_defaults
 from kit.temporal import connection
 from kit.temporal.graphs.messages import message_keys
 from kit.temporal.graphs.retries import Retries

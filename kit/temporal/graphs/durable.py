@@ -22,7 +22,7 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.worker import Worker
 
-from kit.bridge.run import _check_inputs
+from kit.bridge.run import check_inputs
 from kit.errors import KitError, halts_as_errors
 from kit.runtime.checkpoints import Checkpointer
 from kit.temporal import connection
@@ -104,7 +104,7 @@ class DurableGraph:
     def _request(self, input: Any, context: Any = None, configurable: Any = None) -> dict[str, Any]:
         if isinstance(input, dict):
             with halts_as_errors():
-                _check_inputs(self.graph, input)
+                check_inputs(self.graph, input)
         if not travels(context):
             raise KitError(
                 "The run's context cannot be stored. Give live objects to the worker: DurableGraph(context=)."

@@ -24,7 +24,7 @@ from temporalio.exceptions import ApplicationError
 from kit.bridge.loop import wait_for
 from kit.bridge.tuned import Tuned, tune
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph_temporal import supply
+from kit.private.langgraph.remote import supply
 from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
 from kit.temporal.activities import in_thread

@@ -21,7 +21,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 from kit import tracking
 from kit.errors import KitError
 from kit.evaluation.rows import plain
-from kit.private.langgraph_temporal import handled_error, state_beside
+from kit.private.langgraph.remote import handled_error, state_beside
 from kit.runtime.answers import check_answer, is_request
 from kit.temporal.graphs.messages import with_ids
 from kit.temporal.graphs.saver import TemporalHistory

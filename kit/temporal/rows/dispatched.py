@@ -10,7 +10,7 @@ from kit.bridge.journal import Journal
 from kit.bridge.outcome import Outcome
 from kit.bridge.program import GraphProgram
 from kit.evaluation.runner import placement
-from kit.private.dspy_lead import attach
+from kit.private.dspy.predictors import attach
 from kit.temporal.rows.results import Result
 
 

@@ -10,7 +10,7 @@ from kit.errors import Halt, KitError
 from kit.evaluation.rows import Row
 from kit.evaluation.runner import Job
 from kit.models.usage import Call, Usage
-from kit.private.dspy_lead import attach
+from kit.private.dspy.predictors import attach
 from kit.temporal.payloads import Raised, portable, travels
 from kit.temporal.rows.prompts import Findings
 

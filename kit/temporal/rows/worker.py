@@ -20,7 +20,7 @@ from kit.evaluation.runner import Job, Runner
 from kit.evaluation.task import Task
 from kit.models import scope
 from kit.models.patience import describe, patiently, supervised
-from kit.private.dspy_lead import attached
+from kit.private.dspy.predictors import attached
 from kit.temporal import connection
 from kit.temporal.activities import in_thread
 from kit.temporal.payloads import LARGEST, Raised, holds_credential, pack, unpack

@@ -3,7 +3,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.runtime import get_runtime
 from langgraph.types import Send
 
-from kit.private.langgraph_temporal import handled_error, state_beside, supply, without_node_defaults
+from kit.private.langgraph.remote import handled_error, state_beside, supply, without_node_defaults
 from tests.shapes import State
 
 

@@ -25,7 +25,7 @@ from kit.models import gateway, scope
 from kit.models.identity import digest, fingerprint, identity
 from kit.models.prices import Price, cost, input_share, stated_price
 from kit.models.usage import Call
-from kit.private.dspy_models import cache_get, cache_key, cache_put, listed_price, open_files
+from kit.private.dspy.calls import cache_get, cache_key, cache_put, listed_price, open_files
 
 _CACHE_FORMAT = "kit-langchain-reply-1"
 _PROVIDERS = {"google_genai": "gemini", "google_vertexai": "vertex", "amazon_bedrock": "bedrock"}

@@ -25,8 +25,8 @@ from kit.models import gateway, scope
 from kit.models.identity import digest, identity
 from kit.models.prices import Price, cost, input_share, stated_price
 from kit.models.usage import Call
-from kit.private.dspy_adapter_models import adapter_for as adapter_for
-from kit.private.dspy_adapter_models import choose_adapter_by_model
+from kit.private.dspy.adapters import adapter_for as adapter_for
+from kit.private.dspy.adapters import choose_adapter_by_model
 
 # DSPy keeps 10,000 whole prompts on every model and module. Under a meter, memory should not grow with the rows.
 METERED_HISTORY = 1000

@@ -6,8 +6,8 @@ import dspy
 from dspy.utils.parallelizer import ParallelExecutor
 from langgraph.pregel import Pregel
 
-from kit.private.dspy_lead import attach, attached, mark_uncompiled
-from kit.private.langgraph_lead import custom_stream_writer, function_of, state_keys
+from kit.private.dspy.predictors import attach, attached, mark_uncompiled
+from kit.private.langgraph.graphs import custom_stream_writer, function_of, state_keys
 from tests.shapes import chain
 
 

@@ -10,7 +10,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
 import kit
-from kit.private import langgraph_threads as private
+from kit.private.langgraph import checkpoints as private
 from tests.runtime.checkpoints.shapes import State, chain, on, talker
 
 

@@ -1,4 +1,4 @@
-"""Where the bridge reaches into LangGraph."""
+"""Looking inside a compiled graph, and choosing what it persists to."""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Where the bridge reaches into DSPy."""
+"""Wrapping every predictor call, and carrying a run's context into batches."""
 
 import functools
 from collections.abc import Callable

@@ -6,7 +6,7 @@ from langgraph.pregel import _retry
 from langgraph.pregel._loop import PregelLoop
 from langgraph.types import Command, interrupt
 
-from kit.private.langgraph_tools import current_task
+from kit.private.langgraph.tasks import current_task
 
 THREAD = {"configurable": {"thread_id": "t"}}
 
