@@ -218,7 +218,9 @@ def _as_graph(subject: Any) -> Pregel:
     def module(inputs: Any) -> dict[str, Any]:
         return dict(subject(**inputs).items())
 
-    return StateGraph(dict).add_node(module).add_edge(START, "module").compile()  # type: ignore[type-var, call-overload]
+    state: Any = dict
+    builder: Any = StateGraph(state)
+    return builder.add_node(module).add_edge(START, "module").compile()
 
 
 @contextmanager
