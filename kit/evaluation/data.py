@@ -9,9 +9,9 @@ import dspy
 
 from kit.evaluation.formats.common import (
     MAX_DEPTH,
-    MAX_ROWS,
     DataError,
     Record,
+    check_row_count,
     check_size,
     field_name,
     match_key,
@@ -75,7 +75,9 @@ def _file_records(path: Path, inputs: Sequence[str], sheet: str | None, encoding
     if suffix in SEPARATORS:
         return read_delimited(path, inputs, encoding)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return json_records(path, read_text(path, encoding)[0], inputs)
+        text = read_text(path, encoding)[0]
+        check_row_count(text.count("\n{"), path)  # Counting JSON lines is far quicker than reading them.
+        return json_records(path, text, inputs)
     if suffix in (".xlsx", ".xlsm"):
         return read_workbook(path, inputs, sheet)
     if suffix == ".parquet":
@@ -97,8 +99,7 @@ def _collect(records: Iterable[Record], inputs: Sequence[str], source: str) -> l
     found = []
     for record in records:
         found.append(Example(_fields(record, given)).with_inputs(*inputs))
-        if len(found) > MAX_ROWS:
-            raise DataError(f"{source} holds more than the limit of {MAX_ROWS:,} rows. Use a sample of it.")
+        check_row_count(len(found), source)
     if not found:
         raise DataError(f"{source} holds no rows. Add at least one.")
     return found

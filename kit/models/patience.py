@@ -1,5 +1,6 @@
 """Keeping a model's outage or refusal apart from a wrong answer."""
 
+import logging
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from kit.errors import Halt, KitError
 from kit.models.failures import classify
 from kit.models.meter import meter
 from kit.redaction import redact
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -37,6 +40,7 @@ class Supervision:
 
     stop: threading.Event = field(default_factory=threading.Event)
     keep_calls: bool = False
+    warned: bool = False
 
 
 def supervision() -> Supervision | None:
@@ -77,6 +81,9 @@ def patiently(work: Callable[[], T]) -> T:
         if (pause := next(pauses, None)) is None:
             mend = "Run the same command again when it is back; finished calls are not paid for twice."
             raise _halt(ModelUnavailable(f"The model stayed unavailable: {describe(outage)}\n{mend}"), outage)
+        if not current.warned:
+            current.warned = True
+            logger.warning("Retrying after %s", describe(outage))
         current.stop.wait(pause * random.SystemRandom().uniform(0.75, 1.25))
 
 

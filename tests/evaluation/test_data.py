@@ -152,6 +152,6 @@ def test_size_limits(monkeypatch):
     book.save("sparse.xlsx")
     with pytest.raises(kit.KitError, match="reaches XFD1000000"):
         kit.examples("sparse.xlsx", inputs="question")
-    monkeypatch.setattr("kit.evaluation.data.MAX_ROWS", 10)
+    monkeypatch.setattr("kit.evaluation.formats.common.MAX_ROWS", 10)
     with pytest.raises(kit.KitError, match="limit of 10 rows"):
         kit.examples(itertools.repeat(ROWS[0]), inputs="question")

@@ -50,6 +50,11 @@ def check_size(path: Path, size: int) -> None:
         raise DataError(f"{path} holds more than the limit of {MAX_BYTES // 2**20} MB. Use a sample of it.")
 
 
+def check_row_count(count: int, source: object) -> None:
+    if count > MAX_ROWS:
+        raise DataError(f"{source} holds more than the limit of {MAX_ROWS:,} rows. Use a sample of it.")
+
+
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """The file's text and its encoding."""
     raw = path.read_bytes()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from kit.evaluation.formats.common import MAX_BYTES, DataError, Record, read_text
+from kit.evaluation.formats.common import MAX_BYTES, DataError, Record, check_row_count, read_text
 from kit.evaluation.formats.tables import HEADER_SEARCH_ROWS, Line, filled, find_header, header_rank, table_records
 
 SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;|"}
@@ -41,6 +41,9 @@ class Delimited:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
         headers = {mark: find_header(_opening(text, mark), wanted) for mark in SEPARATORS[path.suffix.lower()]}
         best = max(headers, key=lambda mark: (header_rank(headers[mark], wanted)[0], filled(headers[mark].cells)))
+        with suppress(csv.Error):  # Counting rows is far quicker than reading them; `lines` explains any error.
+            rows = csv.reader(io.StringIO(text, newline=""), delimiter=best, strict=True)
+            check_row_count(sum(map(any, rows)) - headers[best].number, path)
         return cls(path, text, encoding, best, headers[best])
 
     def lines(self) -> Iterator[Line]:
