@@ -49,7 +49,7 @@ def measure(times: int) -> Iterator[tuple[str, float]]:
     yield "Write 5,000 traces", cpu(lambda: write_traces(5000 * times))
     tracking.untrack()
     yield "Open that store", cpu(kit.track)
-    yield "Evaluate 100 rows into it", cpu(lambda: (kit.evaluate(build(1)[0], metric, rows[:100]), tracking.flush()))
+    yield "Evaluate 100 rows into it", cpu(lambda: kit.evaluate(build(1)[0], metric, rows[:100])) + cpu(tracking.flush)
     yield "List its latest 100 traces", cpu(lambda: mlflow.search_traces(max_results=100, return_type="list"))
     tracking.untrack()
 
