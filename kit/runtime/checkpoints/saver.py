@@ -7,6 +7,7 @@ import atexit
 import builtins
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -158,10 +159,17 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
                 super().put_writes(config, writes, task_id, task_path)
                 self.index.note_writes(config, writes, task_id)
         except Unstorable as error:
-            named = Unstorable(error.problem, self._bad_key(writes), node_of_task(task_path, self.get(config)))
+            named = Unstorable(error.problem, self._bad_key(writes), node_of_task(task_path, self._awaited(config)))
             if writer := config["configurable"].get(WRITER):
                 writer.unstorable = writer.unstorable or named
             raise named from None
+
+    def _awaited(self, config: RunnableConfig) -> Checkpoint | None:
+        """Under `durability="async"`, a task's writes can overtake the checkpoint that started it."""
+        deadline = time.monotonic() + 5
+        while (checkpoint := self.get(config)) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return checkpoint
 
     @contextmanager
     def _turn(self, config: RunnableConfig, *, flush: bool) -> Iterator[Writer | None]:
