@@ -48,8 +48,7 @@ class Row:
 
     @property
     def cause(self) -> str:
-        """The error's first line, by which errors are counted."""
-        return (self.error or "").partition("\n")[0][:160]
+        return cause_of(self.error or "")
 
     @property
     def outputs(self) -> dict[str, Any]:
@@ -57,6 +56,11 @@ class Row:
         inputs = self.example.inputs()
         fields = self.prediction.items() if self.prediction is not None else ()
         return {name: value for name, value in fields if name not in inputs or plain(value) != plain(inputs[name])}
+
+
+def cause_of(error: str) -> str:
+    """The error's first line, by which errors are counted."""
+    return error.partition("\n")[0][:160]
 
 
 def plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 from kit.errors import KitError
 from kit.evaluation.task import Task
+from kit.tracking.sources import import_root, module_name
 
 _GRADERS = {"exact": "exact_match", "exact_match": "exact_match", "f1": "f1", "numeric": "numeric"}
 
@@ -55,8 +56,7 @@ def _import(path: str) -> ModuleType:
     file = Path(path).resolve()
     if not file.is_file() or file.suffix != ".py":
         raise KitError(f"There is no Python file {path}. Check the path, or run `kit init` for examples.")
-    root = next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
-    name = ".".join(file.relative_to(root).with_suffix("").parts)
+    root, name = import_root(file), module_name(file)
     # After the libraries' folders: a neighbour named random.py or mcp.py must not replace theirs.
     sys.path += [
         str(folder) for folder in dict.fromkeys((root, Path.cwd(), root.parent)) if str(folder) not in sys.path

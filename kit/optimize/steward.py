@@ -14,6 +14,7 @@ from kit.bridge.outcome import outcome_of
 from kit.bridge.program import GraphProgram
 from kit.errors import Halt
 from kit.evaluation.metric import PASS_MARK, Metric, grade
+from kit.evaluation.rows import cause_of
 from kit.evaluation.statistics import mean_interval
 from kit.models import scope
 from kit.models.budget import BudgetExceeded
@@ -45,7 +46,7 @@ class Reserve:
             try:
                 return patiently(run_row)
             except Exception as error:
-                self.crashes[describe(error).partition("\n")[0][:160]] += 1
+                self.crashes[cause_of(describe(error))] += 1
                 raise
             finally:
                 amounts = {name: getattr(spent.usage.total, name) for name in ("calls", "tokens", "dollars")}
