@@ -127,6 +127,7 @@ class _Steps:
 
     def _activity(self, name: str, step: Step, retries: Retries, metadata: dict[str, Any]) -> Activity:
         options = {**metadata, "execute_in": "activity", "retry_policy": retries.bound}
-        self.for_plugin.add_node(name, step.run, metadata=options)  # type: ignore[arg-type]
+        action: Any = step.run
+        self.for_plugin.add_node(name, action, metadata=options)
         runnable: Any = self.for_plugin.nodes[name].runnable
         return lambda sealed: runnable.afunc(sealed)  # Looked up late: the plugin has yet to replace it.
