@@ -105,14 +105,18 @@ def long_threads(folder: Path) -> list[str]:
     return [*sizes, f"| The same after pruning, MB | | {megabytes(folder / 'longer.db'):.1f} |"]
 
 
-def listing(folder: Path, count: int = 10_000) -> str:
-    saver = kit.checkpointer(folder / "many.db")
+def many_threads(saver: Any, count: int) -> Threads:
     threads = Threads(loop(Ours, saver))
     threads.run({"left": 1}, "0")
     with saver.transaction():
         for number in range(1, count):
             threads.fork("0", name=str(number))
-    stock = SqliteSaver(sqlite3.connect(saver.location))
+    return threads
+
+
+def listing(folder: Path, count: int = 10_000) -> str:
+    threads = many_threads(kit.checkpointer(folder / "many.db"), count)
+    stock = SqliteSaver(sqlite3.connect(threads.saver.location))
     costs: list[Cost] = []
     with timed(costs, 1):
         assert len({saved.config["configurable"]["thread_id"] for saved in stock.list(None)}) == count

@@ -33,8 +33,7 @@ def async_graph() -> Any:
 
 
 def measure(times: int) -> Iterator[tuple[str, float]]:
-    count = 1000 * times
-    Path("rows.csv").write_text("text,label\n" + "".join(f"row {n},{'ab'[n % 2]}\n" for n in range(count)))
+    write_rows("rows.csv", range(1000 * times))
     yield "Read 1,000 rows of CSV", cpu(lambda: kit.examples("rows.csv", inputs="text"))
     rows, reports = kit.examples("rows.csv", inputs="text"), []
     for kind, graph in (("a sync", build(1)[0]), ("an async", async_graph())):
@@ -52,6 +51,10 @@ def measure(times: int) -> Iterator[tuple[str, float]]:
     yield "Evaluate 100 rows into it", cpu(lambda: kit.evaluate(build(1)[0], metric, rows[:100])) + cpu(tracking.flush)
     yield "List its latest 100 traces", cpu(lambda: mlflow.search_traces(max_results=100, return_type="list"))
     tracking.untrack()
+
+
+def write_rows(path: str, numbers: range) -> None:
+    Path(path).write_text("text,label\n" + "".join(f"row {n},{'ab'[n % 2]}\n" for n in numbers))
 
 
 def write_traces(count: int) -> None:

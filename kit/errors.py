@@ -8,6 +8,12 @@ class KitError(Exception):
     """A problem that the user can mend. The message names the cause and the mend."""
 
 
+class MissingExtra(KitError):
+    def __init__(self, extra: str) -> None:
+        mend = f'Install the kit again with it: pip install "PATH/TO/THE/CLONE[{extra}]"'
+        super().__init__(f"This needs the kit's extra `{extra}`. {mend}")
+
+
 class Halt(BaseException):
     """Carries a `KitError` out through nodes, tools and optimizers that catch `Exception`."""
 

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and reading back the kit's own formats."""
+"""Writing files whole or not at all, and reading text and the kit's own formats."""
 
 import os
 import shutil
@@ -46,6 +46,18 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         tempfile.TemporaryFile(dir=next(folder for folder in target.parents if folder.exists())).close()
     except OSError as error:
         raise KitError(f"Cannot write {path}: {error.strerror}. Choose a writable place.") from error
+
+
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
+    """The text of a file that a person saved, and its encoding."""
+    import chardet
+
+    raw = path.read_bytes()
+    encoding = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"] or "utf-8"
+    try:
+        return raw.decode(encoding), encoding
+    except (UnicodeError, LookupError) as error:
+        raise KitError(f"Cannot read {path} as {encoding} text: {error}. Save it as UTF-8.") from error
 
 
 def read_versioned(path: str | os.PathLike[str], model: type[Model], kind: str, version: int) -> Model:

@@ -1,7 +1,7 @@
 """Sending a candidate's prompts in place of a predictor's own, for the calls of one run only."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,12 +13,14 @@ import dspy
 from kit.bridge.catalog import Catalog, mismatch
 from kit.bridge.holders import called_as, held_by
 from kit.bridge.journal import Journal
+from kit.bridge.lanes import in_lanes
 from kit.bridge.slots import Sighting, Signature, Slot, base_name
 from kit.models import scope as model_scope
 from kit.models.meter import Meter, meter
 from kit.models.patience import supervision
 from kit.models.place import current_namespace, node_path
-from kit.private.dspy.predictors import carry_context_into_batches, wrap_predictors
+from kit.private.dspy.batches import Work, wrap_batches
+from kit.private.dspy.predictors import share_refine_hint, wrap_predictors
 from kit.redaction import redact
 
 
@@ -56,6 +58,7 @@ class Scope:
                 raise mismatch(f"The instructions of {slot.name} were {was!r} when it was tuned and are now {now!r}.")
         if instructions:
             kwargs["signature"] = _reworded(prompt.signature, instructions)
+            share_refine_hint(prompt.signature, kwargs["signature"])
         kwargs["demos"] = [*stand_in.demos, *prompt.demos] if slot.keeps_demos else stand_in.demos
         if stand_in.config:
             kwargs["config"] = stand_in.config | kwargs.get("config", {})
@@ -81,7 +84,7 @@ _watching: dict[Meter, Catalog] = {}
 def install() -> None:
     """Hook DSPy, once. Outside a scope the hooks change nothing."""
     wrap_predictors(_around_call)
-    carry_context_into_batches(_inside_a_run)
+    wrap_batches(_around_batch)
 
 
 @contextmanager
@@ -95,8 +98,8 @@ def watching_for_escapes(catalog: Catalog) -> Iterator[None]:
             del _watching[reading]
 
 
-def _inside_a_run() -> bool:
-    return active.get() is not None or supervision() is not None
+def _around_batch(function: Work, items: Sequence[Any]) -> Work:
+    return in_lanes(function, items) if active.get() or supervision() else function
 
 
 def _around_call(predictor: dspy.Predict, kwargs: dict[str, Any]) -> AbstractContextManager[Any] | None:

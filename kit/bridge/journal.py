@@ -11,13 +11,14 @@ import dspy
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from kit.bridge.outcome import Outcome, PredictorCall, Step, ToolCall
+from kit.bridge.lanes import next_place
+from kit.bridge.outcome import Outcome, PredictorCall, Step
 from kit.bridge.slots import Slot
 from kit.models.meter import meter
 from kit.models.patience import halt_if_stopped, supervision
 from kit.models.place import current_namespace, node_path
 from kit.models.usage import Call
-from kit.private.dspy.predictors import lane, tickets
+from kit.runtime.rehearsal import ToolCall
 
 
 @dataclass(eq=False)
@@ -83,9 +84,7 @@ class Journal(BaseCallbackHandler):
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, **run: Any) -> None:
         namespace = (run.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
-        self.note_tool(ToolCall(serialized["name"], run.get("inputs") or input_str), namespace)
-
-    def note_tool(self, call: ToolCall, namespace: str) -> None:
+        call = ToolCall(serialized["name"], run.get("inputs") or input_str)
         self._tool_calls.append((*self._place(namespace), call))
 
     @contextmanager
@@ -133,7 +132,7 @@ class Journal(BaseCallbackHandler):
 
     def _place(self, namespace: str) -> tuple[Attempt, tuple[Any, ...]]:
         attempt = self._by_namespace.get(namespace, self._outside)
-        return attempt, (attempt.position, *lane.get(), next(tickets))
+        return attempt, (attempt.position, *next_place())
 
 
 def _sortable(value: Any) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ import dspy
 from kit.errors import KitError
 from kit.models.usage import Call
 from kit.private.dspy.predictors import attached
+from kit.runtime.rehearsal import ToolCall
 
 
 class Step(NamedTuple):
@@ -24,11 +25,6 @@ class PredictorCall(NamedTuple):
     inputs: dict[str, Any]
     outputs: dspy.Prediction
     model_call: Call | None = None  # Kept only when an evaluation asks for it.
-
-
-class ToolCall(NamedTuple):
-    name: str
-    args: Any
 
 
 @dataclass

@@ -38,6 +38,8 @@ class GraphProgram(dspy.Module):
     the row's inputs. `max_steps` caps a row, and `allow_effects` lets `once` and `approve` tools really run.
     """
 
+    runs_a_graph = True  # For tracing, which must not import this module.
+
     def __init__(
         self,
         graph: Any,

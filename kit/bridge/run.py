@@ -20,10 +20,10 @@ from kit.bridge.binding import Binding, Scope, active, watching_for_escapes
 from kit.bridge.isolation import sandboxed
 from kit.bridge.journal import Journal
 from kit.bridge.loop import wait_for
-from kit.bridge.outcome import Outcome, ToolCall
+from kit.bridge.outcome import Outcome
 from kit.errors import Halt, KitError
 from kit.private.dspy.predictors import attach
-from kit.runtime.rehearsal import rehearsal
+from kit.runtime.rehearsal import ToolCall, rehearsal
 
 MAX_STEPS = 200
 
@@ -103,7 +103,7 @@ class Run:
             finally:
                 var_child_runnable_config.reset(parent_run)
                 active.reset(scope)
-                self._close(trace, failure, [ToolCall(*call) for call in rehearsed.tool_calls])
+                self._close(trace, failure, rehearsed.tool_calls)
 
     def _close(self, trace: list[Any], failure: Exception | None, kit_tool_calls: list[ToolCall]) -> None:
         self.outcome = self.journal.outcome(trace, failure)
@@ -131,7 +131,7 @@ class Run:
     def _answer(self, pauses: list[Interrupt]) -> Command[Any] | None:
         if (on_interrupt := self.options.on_interrupt) is None:
             request = f" with {pauses[0].value!r:.200}" if pauses else " at a breakpoint"
-            raise Paused(f"The graph paused{request}. Pass `on_interrupt`, a function that returns the answer.")
+            raise Paused(f"The graph paused{request}. Give the answer with `on_interrupt=` or --on-interrupt.")
         if not pauses:
             answer = on_interrupt(None)
             return answer if isinstance(answer, Command) else None

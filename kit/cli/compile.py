@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     result.program.save(out)
     extras = {"program": str(out)}
     if args.log_model:
-        from kit.evaluation.scripts import split_target
+        from kit.sources import split_target
         from kit.tracking import log_model
 
         file, variable = split_target(args.task)

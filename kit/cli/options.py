@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kit.errors import KitError
+from kit.evaluation.task import SPLITS as SPLITS
+from kit.evaluation.task import Task
+from kit.sources import split_target
 
 if TYPE_CHECKING:
     from kit.bridge.program import GraphProgram
-    from kit.evaluation.task import Task
     from kit.models.budget import Budget
     from kit.temporal import Fleet
-
-SPLITS = ("train", "val", "test")
 
 
 def count(text: str) -> int:
@@ -88,7 +88,7 @@ def shared_with_workers(args: argparse.Namespace) -> dict[str, Any]:
     return {"--metric": args.metric, "--on-interrupt": args.on_interrupt}
 
 
-def fleet(args: argparse.Namespace, loaded: "Task") -> "AbstractContextManager[Fleet | None]":
+def fleet(args: argparse.Namespace, loaded: Task) -> "AbstractContextManager[Fleet | None]":
     """A block whose rows run on the workers, if `--temporal` was given."""
     if args.temporal is None:
         return nullcontext()
@@ -106,7 +106,7 @@ def budget(args: argparse.Namespace) -> "Budget | None":
     return Budget(**caps) if any(cap is not None for cap in caps.values()) else None
 
 
-def task(args: argparse.Namespace) -> "Task":
+def task(args: argparse.Namespace) -> Task:
     """The task with the command's options applied. Its model becomes DSPy's default."""
     from kit.evaluation.scripts import load_task
 
@@ -118,12 +118,10 @@ def task(args: argparse.Namespace) -> "Task":
 
 
 def task_name(args: argparse.Namespace) -> str:
-    from kit.evaluation.scripts import split_target
-
     return Path(split_target(args.task)[0]).stem
 
 
-def program(args: argparse.Namespace, loaded: "Task") -> "GraphProgram":
+def program(args: argparse.Namespace, loaded: Task) -> "GraphProgram":
     """The task's graph as a program, with the prompts of `--program` if given."""
     from kit.bridge.program import as_program
 
@@ -131,7 +129,7 @@ def program(args: argparse.Namespace, loaded: "Task") -> "GraphProgram":
     return untuned.load(args.program) if args.program else untuned
 
 
-def required(loaded: "Task", name: str) -> Any:
+def required(loaded: Task, name: str) -> Any:
     """The task's metric or one of its splits."""
     found = loaded.metric if name == "metric" else loaded.split(name)
     if found is None:
@@ -145,7 +143,7 @@ def limited(rows: list[Any], limit: int | None) -> list[Any]:
     return [rows[index] for index in sorted(order[:limit])]
 
 
-def _configure_model(args: argparse.Namespace, loaded: "Task") -> None:
+def _configure_model(args: argparse.Namespace, loaded: Task) -> None:
     import dspy
 
     from kit.models.factory import lm
@@ -156,7 +154,7 @@ def _configure_model(args: argparse.Namespace, loaded: "Task") -> None:
     dspy.configure(lm=lm(model, **settings))
 
 
-def _apply_data(args: argparse.Namespace, loaded: "Task") -> None:
+def _apply_data(args: argparse.Namespace, loaded: Task) -> None:
     from kit.evaluation.data import examples
     from kit.evaluation.scripts import load_metric
 

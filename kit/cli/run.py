@@ -81,6 +81,7 @@ def open_threads(args: argparse.Namespace, task: "Task") -> "Threads":
     program = options.program(args, task)
     graph = program.graph if args.program or program.slots else program.source
     graph = task.graph if isinstance(task.graph, Pregel) and not args.program else graph
+    args.runs_tuned = "kit_program" in (graph.config or {}).get("metadata", {})
     context = settings(args.context) or task.context
     if callable(context):
         context = None  # It makes a context for a row of the evaluation data, and a live thread has no row.
@@ -94,9 +95,14 @@ def advance(args: argparse.Namespace, threads: "Threads", step: Callable[[], "Th
 
     kit.track()
     threads.watch = stream = threads_output.Stream(args.json)
+
+    def warn(message: Any, *_: Any, **__: Any) -> None:
+        stream.end_line()
+        logger.warning("%s", message)
+
     with warnings.catch_warnings(), options.budget(args) or nullcontext():
         warnings.simplefilter("always", ProgramChanged)
-        warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+        warnings.showwarning = warn
         try:
             thread = step()
         except KeyboardInterrupt:
@@ -112,4 +118,5 @@ def advance(args: argparse.Namespace, threads: "Threads", step: Callable[[], "Th
         finally:
             stream.end_line()
     threads_output.show_thread(args, thread)
-    return 0
+    refused = any(asked.kind == "approval" and "problem" in asked.value for asked in thread.waiting)
+    return 1 if refused else 0

@@ -1,6 +1,7 @@
 """`kit threads`"""
 
 import argparse
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
@@ -8,12 +9,15 @@ from typing import TYPE_CHECKING
 
 from kit.cli import options, output
 from kit.cli.run import add_database, add_graph, add_settings, advance, open_threads, settings, state_settings
-from kit.cli.threads_output import plain, show_replay, show_thread, table, when
+from kit.cli.threads_output import show_replay, show_thread, table, when
 from kit.errors import KitError
+from kit.values import plain
 
 if TYPE_CHECKING:
     from kit.runtime.checkpoints import Checkpointer
     from kit.runtime.threads import Threads
+
+logger = logging.getLogger(__name__)
 
 Verb = Callable[[argparse.Namespace, "Threads"], int]
 
@@ -96,9 +100,8 @@ def _list(args: argparse.Namespace) -> int:
     shown = found[: args.limit]
     rows = [(thread.id, thread.status, when(thread.updated), thread.program or "untuned") for thread in shown]
     more = f"\n{len(found) - len(shown):,} more; raise --limit to see them." if len(found) > len(shown) else ""
-    text = (
-        table(("thread", "status", "updated", "program"), rows) + more if rows else f"No threads in {saver.location}."
-    )
+    none = f"No {args.status + ' ' if args.status else ''}threads in {saver.location}."
+    text = table(("thread", "status", "updated", "program"), rows) + more if rows else none
     output.show(text, {"threads": plain(shown), "total": len(found)})
     return 0
 
@@ -106,6 +109,8 @@ def _list(args: argparse.Namespace) -> int:
 def _show(args: argparse.Namespace, threads: "Threads") -> int:
     """show a thread's state, what it waits for and its history"""
     show_thread(args, threads.get(args.thread), threads.history(args.thread, args.limit))
+    if not threads.owns(args.thread):
+        logger.warning("The thread has nodes or keys that this graph lacks, so part of it may not be shown.")
     return 0
 
 
@@ -179,14 +184,16 @@ def _prune(args: argparse.Namespace, threads: "Threads") -> int:
     """drop history, keeping what each thread needs to go on"""
     if bool(args.thread) == (args.older_than is not None):
         raise KitError("Name the threads to prune, or give --older-than DAYS (0 for all), but not both.")
-    chosen = args.thread
+    chosen, others = args.thread, []
     if not chosen:
         now, age = datetime.now(UTC), timedelta(days=min(args.older_than, timedelta.max.days))
-        chosen = [thread.id for thread in threads.list("done" if args.delete else None) if now - thread.updated >= age]
+        for thread in threads.list("done" if args.delete else None):
+            if now - thread.updated >= age:
+                (chosen if threads.owns(thread.id) else others).append(thread.id)
     pruned = threads.prune(chosen, delete=args.delete)
     running = sorted(set(chosen) - set(pruned))
     text = f"{'Deleted' if args.delete else 'Pruned'} {len(pruned):,} of {len(chosen):,} threads."
-    output.show(
-        text + (f" Still running: {', '.join(running)}." if running else ""), {"pruned": pruned, "running": running}
-    )
+    text += f" Still running: {', '.join(running)}." if running else ""
+    text += f" Left {len(others):,} that have nodes or keys which this graph lacks." if others else ""
+    output.show(text, {"pruned": pruned, "running": running, "of_other_graphs": others})
     return 0

@@ -1,16 +1,15 @@
 """How a thread, its stream and a replay read on a terminal."""
 
 import argparse
-import dataclasses
 import json
 import shlex
 import sys
-from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from kit.cli import output
 from kit.redaction import redact, redact_value
+from kit.values import plain
 
 if TYPE_CHECKING:
     from kit.evaluation.replay import Action, Replay
@@ -24,21 +23,6 @@ _OTHER_WAYS = {
     "settle": "with --result VALUE, --retry or --give-up",
     "resume": "with --answer VALUE (or approve, or reject)",
 }
-
-
-def plain(value: Any) -> Any:
-    """The value as JSON would hold it."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if hasattr(value, "model_fields_set"):
-        return {key: plain(item) for key, item in value}
-    if isinstance(value, Mapping) or hasattr(value, "toDict"):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [plain(item) for item in value]
-    if isinstance(value, datetime):
-        return value.isoformat()
-    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 def inert(text: str, keep: str = "") -> str:
@@ -126,6 +110,10 @@ def show_thread(args: argparse.Namespace, thread: "Thread", history: "list[Momen
     lines = [f"Thread {inert(thread.id)}: {thread.status}"]
     lines += [f"  {key}: {(in_full if thread.status == 'done' else preview)(value)}" for key, value in values.items()]
     lines += [f"Error in {inert(thread.error)}"] if thread.error else []
+    if thread.program and not args.runs_tuned and thread.status != "done":
+        # A pasted command must not go on with the untuned prompts.
+        args = argparse.Namespace(**vars(args) | {"program": "FILE.json"})
+        lines += [f"It last ran with the program {thread.program}. Give that file as --program."]
     for request in thread.waiting:
         lines += _request_lines(args, thread.id, request)
     if thread.status not in ("done", "running") and not thread.waiting:

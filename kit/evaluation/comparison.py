@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 from kit.errors import KitError
 from kit.evaluation.records import read_report
 from kit.evaluation.report import Report
-from kit.evaluation.rows import Row, plain
+from kit.evaluation.rows import Row
 from kit.evaluation.statistics import paired_interval
 from kit.redaction import redact, redact_value
+from kit.values import plain
 
 
 class Change(NamedTuple):

@@ -16,11 +16,11 @@ from kit.evaluation.formats.common import (
     field_name,
     match_key,
     missing_column,
-    read_text,
 )
 from kit.evaluation.formats.delimited import SEPARATORS, read_delimited
 from kit.evaluation.formats.documents import json_records
 from kit.evaluation.formats.workbooks import read_parquet, read_workbook
+from kit.files import read_text
 
 
 class Example(dspy.Example):

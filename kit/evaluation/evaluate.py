@@ -148,5 +148,7 @@ def _merged(trials: list[Row]) -> Row:
 
 def _notes(program: dspy.Module) -> list[str]:
     escaped = program.binding.catalog.escaped if isinstance(program, GraphProgram) else ()
-    effect = "so it kept its own prompt and its calls are not counted"
-    return [f"The predictor {fields} ran in a raw thread, {effect}. {THREAD_MEND}" for fields in sorted(escaped)]
+    return [
+        f"The predictor {fields} ran in a raw thread, so it kept its own prompt. {THREAD_MEND}"
+        for fields in sorted(escaped)
+    ]

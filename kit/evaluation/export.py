@@ -9,15 +9,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import dspy
 from filelock import FileLock
-from pydantic_core import to_jsonable_python
 
-from kit.evaluation.formats.common import DataError, check_size, match_key, read_text
+from kit.evaluation.formats.common import DataError, check_size, match_key
 from kit.evaluation.formats.delimited import SEPARATORS, Delimited, as_text_cell
 from kit.evaluation.formats.documents import json_records
 from kit.evaluation.formats.tables import header_rank, table_records
-from kit.files import write_atomically
+from kit.files import read_text, write_atomically
+from kit.values import plain
 
 Rows = list[dict[str, Any]]
 
@@ -54,12 +53,7 @@ def writable(path: str | os.PathLike[str]) -> Path:
 
 
 def _plain(rows: Iterable[Mapping[str, Any]]) -> Rows:
-    def fallback(value: Any) -> Any:
-        if isinstance(value, dspy.Example):
-            return dict(value.items())
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    return [to_jsonable_python(dict(row), fallback=fallback, bytes_mode="base64", inf_nan_mode="null") for row in rows]
+    return [plain(dict(row), not_finite="null") for row in rows]
 
 
 def _render(path: Path, rows: Rows) -> bytes:

@@ -8,8 +8,8 @@ import dspy
 
 from kit.bridge.program import GraphProgram
 from kit.evaluation.evaluate import evaluate
-from kit.evaluation.rows import plain
 from kit.private.dspy.predictors import attached
+from kit.values import plain
 
 
 @dataclass

@@ -10,10 +10,11 @@ from pydantic import BaseModel, Field
 from kit import tracking
 from kit.errors import KitError
 from kit.evaluation.report import Report
-from kit.evaluation.rows import Row, plain
+from kit.evaluation.rows import Row
 from kit.files import parse_versioned, read_versioned
 from kit.models.usage import Usage
 from kit.redaction import redact_value
+from kit.values import plain
 
 VERSION = 1
 ARTIFACT = "report.json"

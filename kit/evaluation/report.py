@@ -12,11 +12,12 @@ from typing import Any
 from kit.errors import KitError
 from kit.evaluation import wording
 from kit.evaluation.export import append_rows, write_rows
-from kit.evaluation.rows import Row, plain
+from kit.evaluation.rows import Row
 from kit.evaluation.statistics import mean_interval, pass_all_k, pass_at_k
 from kit.files import write_atomically
 from kit.models.usage import Usage
 from kit.redaction import redact_value
+from kit.values import plain
 
 UNEXPLAINED = "(no check failed)"
 

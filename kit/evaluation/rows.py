@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import dspy
-from pydantic_core import to_jsonable_python
 
 from kit.evaluation.metric import PASS_MARK
 from kit.models.usage import Call, Usage
+from kit.values import plain
 
 
 @dataclass(slots=True)
@@ -61,16 +61,6 @@ class Row:
 def cause_of(error: str) -> str:
     """The error's first line, by which errors are counted."""
     return error.partition("\n")[0][:160]
-
-
-def plain(value: Any) -> Any:
-    """A JSON form of any value."""
-    return to_jsonable_python(
-        value,
-        bytes_mode="base64",
-        inf_nan_mode="strings",
-        fallback=lambda other: dict(other.items()) if isinstance(other, dspy.Example) else str(other),
-    )
 
 
 def digest(value: Any) -> str:

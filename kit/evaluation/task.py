@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kit.evaluation.metric import Metric
     from kit.evaluation.runner import Checks
 
+SPLITS = ("train", "val", "test")
 Split = Iterable["dspy.Example"] | Callable[[], Iterable["dspy.Example"]] | None
 
 

@@ -11,6 +11,7 @@ from types import TracebackType
 
 from kit.errors import Halt, KitError
 from kit.models import scope
+from kit.models.prices import Price
 from kit.models.usage import Call, Usage, format_dollars
 
 # One lock for all budgets, so that nested ones admit a call together or not at all.
@@ -82,6 +83,10 @@ class Budget:
         with _lock:
             self.spent += Usage.of([call])
 
+    def ask_elsewhere(self, model: str, find_price: Callable[[], Price | None]) -> BudgetError | None:
+        """For a budget whose caps another process keeps. No lock is held, so it may wait for the answer."""
+        return None
+
     def _caps(self) -> dict[str, float]:
         caps = {"calls": self.calls, "tokens": self.tokens, "dollars": self.dollars, "seconds": self.seconds}
         return {name: cap for name, cap in caps.items() if cap is not None}
@@ -93,7 +98,7 @@ class Budget:
         billed = self.spent.billed
         return {"calls": self._requests, "tokens": billed.tokens, "dollars": billed.dollars, "seconds": self._elapsed()}
 
-    def _refusal(self, model: str, price: tuple[float, float] | None) -> BudgetError | None:
+    def _refusal(self, model: str, price: Price | None) -> BudgetError | None:
         if self.dollars is not None and price is None:
             return BudgetError(
                 f"A dollar cap cannot be kept, because the price of {model} is unknown. Cap calls or tokens instead, "
@@ -123,16 +128,22 @@ class Budget:
         return self  # a copy would double the money
 
 
-def admit(budgets: Sequence[Budget], model: str, find_price: Callable[[], tuple[float, float] | None]) -> None:
+def admit(budgets: Sequence[Budget], model: str, find_price: Callable[[], Price | None]) -> None:
     """Take one call from each budget, or halt."""
+    for budget in budgets:
+        _halt_on(budget.ask_elsewhere(model, find_price), budget)
     price = find_price() if any(budget.dollars is not None for budget in budgets) else None
     with _lock:
         for budget in budgets:
-            if refusal := budget._refusal(model, price):
-                refusal.budget = budget
-                raise Halt(refusal)
+            _halt_on(budget._refusal(model, price), budget)
         for budget in budgets:
             budget._requests += 1
+
+
+def _halt_on(refusal: BudgetError | None, budget: Budget) -> None:
+    if refusal:
+        refusal.budget = budget
+        raise Halt(refusal)
 
 
 def _refusals(error: BaseException | None) -> Iterator[BudgetError]:

@@ -1,5 +1,6 @@
 """Whose fault an error is, which decides whether a row is retried, scored as a failure, or stops the run."""
 
+import socket
 from collections.abc import Iterator
 from typing import Literal
 
@@ -44,6 +45,8 @@ _FATAL = (
 _BROKEN_CONNECTION = {"ConnectionError", "TimeoutError", "TransportError", "APIConnectionError", "IncompleteRead"}
 _NO_MODEL = ("No LM is loaded", "LM must be")
 
+answered: set[str] = set()  # The models that have replied in this process.
+
 
 def classify(error: BaseException) -> Kind:
     """An "outage" may pass, a "fatal" error will meet every row, and anything else belongs to its "row"."""
@@ -55,12 +58,19 @@ def classify(error: BaseException) -> Kind:
     return "row"
 
 
+def never_reached(error: BaseException) -> bool:
+    """Whether nothing listens at the address of a model that has not answered yet. That is a typo, not an outage."""
+    links = list(_chain(error, with_context=True))
+    is_new = not any(vars(link).get("kit_model") in answered for link in links)
+    return is_new and any(isinstance(link, ConnectionRefusedError | socket.gaierror) for link in links)
+
+
 def blame(error: BaseException, model: str) -> None:
     """Note that a model call raised this, so that it is not taken for a node's own timeout or 404."""
     vars(error).setdefault("kit_model", model)
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def _chain(error: BaseException, with_context: bool = False) -> Iterator[BaseException]:
     pending, seen = [error], set()
     while pending:
         link = pending.pop()
@@ -68,7 +78,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             seen.add(id(link))
             yield link
             pending += link.exceptions if isinstance(link, BaseExceptionGroup) else []
-            pending += [link.__cause__] if link.__cause__ else []
+            pending += filter(None, [link.__cause__ or (link.__context__ if with_context else None)])
 
 
 def _kind_of(error: BaseException, from_model: bool) -> Kind | None:

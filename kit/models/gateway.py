@@ -54,6 +54,8 @@ class Exchange(ABC, Generic[Result]):
 
     def count(self, result: Result, *, replayed: bool = False) -> Result:
         seconds = time.perf_counter() - self._started
+        if not replayed:
+            failures.answered.add(self.model)
         for call in self.calls(result):
             announce(replace(call, node=current_node(), replayed=replayed, seconds=seconds, id=self.id))
         return result

@@ -16,10 +16,10 @@ def install() -> None:
             return
         # DSPy downloads a price list unless told to use the one it ships. Setting this to False asks for the download.
         os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-        from kit.private import langchain as langchain_hooks
         from kit.private import threads as threads_hooks
         from kit.private.dspy import calls as dspy_calls
+        from kit.private.langchain import calls as langchain_calls
 
-        for library in (dspy_calls, langchain_hooks, threads_hooks):
+        for library in (dspy_calls, langchain_calls, threads_hooks):
             library.install()
         _installed = True

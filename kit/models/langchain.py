@@ -15,7 +15,7 @@ from kit.models import failures
 from kit.models.identity import digest
 from kit.models.prices import Price
 from kit.private.dspy.calls import chat_messages
-from kit.private.langchain import model_identity, model_name, model_price
+from kit.private.langchain.exchange import model_identity, model_name, model_price
 from kit.redaction import redact
 
 # The DSPy call is the one that is traced and streamed. LangChain's callbacks would show it a second time.

@@ -11,7 +11,7 @@ from typing import TypeVar
 import dspy
 
 from kit.errors import Halt, KitError
-from kit.models.failures import classify
+from kit.models.failures import classify, never_reached
 from kit.models.meter import meter
 from kit.redaction import redact
 
@@ -78,6 +78,9 @@ def patiently(work: Callable[[], T]) -> T:
             except Exception as error:
                 if (outage := _outage_among([*calls.failures, error])) is None:
                     raise
+        if never_reached(outage):
+            mend = "Check its address, and that its server is running."
+            raise _halt(ModelUnavailable(f"The model cannot be reached: {describe(outage)}\n{mend}"), outage)
         if (pause := next(pauses, None)) is None:
             mend = "Run the same command again when it is back; finished calls are not paid for twice."
             raise _halt(ModelUnavailable(f"The model stayed unavailable: {describe(outage)}\n{mend}"), outage)

@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from kit.errors import KitError
+from kit.errors import KitError, MissingExtra
 from kit.evaluation.metric import PASS_MARK, Metric, for_optimizer
 from kit.evaluation.runner import Checks
 from kit.optimize.feedback import with_node_feedback
@@ -47,7 +47,7 @@ def build(optimizer: Any, settings: Settings) -> Any:
     if name not in _BUILDERS:
         raise KitError(f"There is no optimizer named {optimizer!r}. Choose from: {', '.join(_BUILDERS)}.")
     if name == "mipro" and importlib.util.find_spec("optuna") is None:
-        raise KitError('MIPROv2 needs Optuna. Install the kit with its extra: pip install ".[mipro]"')
+        raise MissingExtra("mipro")
     if settings.reflection_lm and name in ("labeled", "bootstrap", "random-search"):
         raise KitError(f"{name} does not write instructions. Use race, mipro, gepa or simba with a reflection model.")
     if settings.teacher_lm and name in ("labeled", "gepa"):

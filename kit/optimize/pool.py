@@ -13,7 +13,7 @@ from kit.evaluation.runner import Row
 from kit.optimize.demos import Coverage, Demo, label_fields, shortlist, size_of, tags_of
 
 SHORTLIST = 400  # Rows that are considered as demos, however many there are.
-PASS_MARK = 0.5
+LEAST_PASS = 0.5
 NEAR_THE_BEST = 0.8
 ENOUGH_AT_THE_BEST = 4
 PLAIN_RUNS = 1.5
@@ -76,7 +76,7 @@ class Pool:
         best = max((run.score for _, run in finished), default=0.0)
         plenty = sum(run.score == best for _, run in finished) >= ENOUGH_AT_THE_BEST
         bar = best if plenty else NEAR_THE_BEST * best
-        return [(row, run) for row, run in finished if run.score >= bar and run.score > PASS_MARK]
+        return [(row, run) for row, run in finished if run.score >= bar and run.score > LEAST_PASS]
 
     def _from_labels(self, name: str, columns: dict[str, str]) -> list[Demo]:
         signature = self.signatures[name]

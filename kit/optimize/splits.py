@@ -10,8 +10,8 @@ import dspy
 
 from kit.errors import KitError
 from kit.evaluation.evaluate import checked_examples
-from kit.evaluation.rows import plain
 from kit.redaction import redact
+from kit.values import plain
 
 
 class Splits(NamedTuple):

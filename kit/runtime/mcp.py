@@ -7,14 +7,14 @@ from typing import Any
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from kit.errors import KitError
+from kit.errors import KitError, MissingExtra
 from kit.runtime.tools import Tool, ToolError, tool
 from kit.runtime.tools.wrapper import TIMEOUT
 
 try:
     from mcp import Client, MCPError, StdioServerParameters, types
 except ImportError as error:
-    raise KitError("MCP tools need the official client: pip install 'langgraph-dspy-kit[mcp]'.") from error
+    raise MissingExtra("mcp") from error
 
 
 @contextmanager

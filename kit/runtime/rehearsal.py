@@ -10,7 +10,7 @@ import dspy
 
 class ToolCall(NamedTuple):
     name: str
-    args: dict[str, Any]
+    args: Any
 
 
 @dataclass

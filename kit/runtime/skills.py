@@ -6,9 +6,9 @@ from os import PathLike
 from pathlib import Path
 
 import yaml
-from charset_normalizer import from_bytes
 
 from kit.errors import KitError
+from kit.files import read_text
 from kit.runtime.tools import Tool, ToolError, tool
 
 MAX_BYTES = 1_000_000
@@ -93,12 +93,9 @@ def _text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise KitError(f"{path} is over {MAX_BYTES:,} bytes. Move the details into files beside it.")
-        decoded = from_bytes(path.read_bytes()).best()
+        return "\n".join(read_text(path)[0].splitlines())
     except OSError as error:
         raise KitError(f"Cannot read {path}: {error.strerror}.") from error
-    if decoded is None:
-        raise KitError(f"{path} is not text. Save it as UTF-8.")
-    return "\n".join(str(decoded).splitlines())
 
 
 def _files(folder: Path) -> list[str]:

@@ -20,7 +20,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph.checkpoints import strict_resume
+from kit.private.langgraph.checkpoints import could_have_written, strict_resume
 from kit.private.langgraph.graphs import needs_event_loop
 from kit.runtime.answers import UNKNOWN_EFFECT
 from kit.runtime.checkpoints import Checkpointer, ThreadConflict, checkpointer, upkeep
@@ -87,6 +87,11 @@ class Threads:
         waiting = [] if summary.status in ("running", "done") else requests_of(self.saver, thread_id, state.tasks)
         error = next((f"{task.name}: {task.error}" for task in state.tasks if task.error), None)
         return Thread(**vars(summary), values=state.values, next=state.next, waiting=waiting, error=error)
+
+    def owns(self, thread_id: str) -> bool:
+        """Whether this graph has the thread's nodes and keys. Several graphs may share a database."""
+        head = self.saver.get(address(thread_id))
+        return head is not None and could_have_written(self.graph, head)
 
     def request(self, thread_id: str, prefix: str | None = None) -> Request:
         """The one request that is waiting, or the one whose id starts with `prefix`."""
@@ -188,7 +193,10 @@ class Threads:
     def _idle(self, thread_id: str) -> Thread:
         if (thread := self.get(thread_id)).status == "running":
             raise ThreadConflict(f"Thread {thread_id!r} is taken by another run. Look at it again when that has ended.")
-        if thread.status != "done" and not self.graph.get_state(address(thread_id)).tasks:
+        tasks = self.graph.get_state(address(thread_id)).tasks
+        if thread.status == "waiting":
+            tasks = tuple(task for task in tasks if task.interrupts)
+        if thread.status != "done" and not tasks:
             raise KitError(f"Thread {thread_id!r} stopped at a node that this graph lacks. Use the graph that ran it.")
         return thread
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from kit.errors import KitError
+from kit.errors import MissingExtra
 
 if TYPE_CHECKING:
     from kit.temporal.connection import connect as connect
@@ -28,5 +28,5 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module 'kit.temporal' has no attribute {name!r}")
         if name != "timer" and not (find_spec("temporalio") and find_spec("temporalio.langgraph")):
-            raise KitError('Temporal needs an extra. Install the kit with it: pip install ".[temporal]"')
+            raise MissingExtra("temporal")
         return getattr(import_module(f"kit.temporal.{_HOMES[name]}"), name)

@@ -9,12 +9,12 @@ import zstandard
 from dspy.adapters.utils import serialize_for_json
 
 from kit.errors import KitError
-from kit.evaluation.rows import plain
 from kit.redaction import is_secret_field, redact
 from kit.runtime.checkpoints.classes import find_class
 from kit.runtime.checkpoints.decoding import decode
 from kit.runtime.checkpoints.encoding import encode
 from kit.runtime.checkpoints.errors import Unstorable
+from kit.values import plain
 
 VERSION = 1
 LARGEST = 1_400_000  # Temporal refuses a payload of 2 MiB, and base64 adds a third.

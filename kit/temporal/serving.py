@@ -12,8 +12,8 @@ import dspy
 from temporalio.worker import Worker
 
 from kit import progress
-from kit.evaluation.scripts import split_target
 from kit.evaluation.task import Task
+from kit.sources import split_target
 from kit.temporal.connection import connect, process_name
 from kit.temporal.graphs.adapting import NotAdaptable
 from kit.temporal.graphs.durable import DurableGraph

@@ -10,7 +10,7 @@ from mlflow.entities import Assessment, TraceInfo, TraceState
 
 from kit.redaction import MASK, Redactor, is_secret_field
 from kit.tracking import private
-from kit.tracking.spans import COST, INPUTS, OUTPUTS, TOKENS, Span, Trace, random_id, storable, to_json
+from kit.tracking.spans import COST, INPUTS, OUTPUTS, TOKENS, Span, Trace, indexed_id, storable, to_json
 
 SESSION = "mlflow.trace.session"
 TOTAL_TOKENS = "mlflow.trace.tokenUsage"
@@ -161,7 +161,7 @@ def _total(spans: list[Span], attribute: str) -> dict[str, float]:
 
 def _masked_assessment(assessment: Assessment, masker: Masker) -> Assessment:
     # The id is fixed on the original, so that writing the trace again replaces the assessment.
-    assessment.assessment_id = assessment.assessment_id or f"a-{random_id(16):032x}"
+    assessment.assessment_id = assessment.assessment_id or f"a-{indexed_id():032x}"
     assessment.rationale = assessment.rationale and masker.text(assessment.rationale)
     assessment.metadata = assessment.metadata and masker.labels(assessment.metadata)
     for part in (assessment.feedback, assessment.expectation):

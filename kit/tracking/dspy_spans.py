@@ -1,6 +1,6 @@
 """Spans for DSPy's modules, model calls and tools. Adapters get none: the model's span holds what they made."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import fields
@@ -12,7 +12,8 @@ from dspy.utils.callback import BaseCallback, register_callback, unregister_call
 
 from kit.models.meter import observe
 from kit.models.usage import Call
-from kit.private.dspy.callbacks import spare_adapters, wrap_parallel_work
+from kit.private.dspy.batches import Work, wrap_batches
+from kit.private.dspy.callbacks import spare_adapters
 from kit.private.dspy.calls import chat_messages
 from kit.redaction import add_secret, is_secret_field
 from kit.tracking import context, private
@@ -79,7 +80,7 @@ class DspySpans(BaseCallback):
 def _is_rows_program(module: Any) -> bool:
     """A `GraphProgram`'s span would only repeat the row's above it and the graph's below it."""
     outer = current_span.get()
-    return type(module).__name__ == "GraphProgram" and outer is not None and outer.trace.is_row and not outer.parent
+    return getattr(module, "runs_a_graph", False) and outer is not None and outer.trace.is_row and not outer.parent
 
 
 def _kind(module: Any) -> str:
@@ -145,7 +146,7 @@ def _chat_reply(reply: Any) -> Any:
     return {"choices": [{"message": message, "finish_reason": reply.finish_reason}]}
 
 
-def _in_callers_span(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _in_callers_span(function: Work, items: Any) -> Work:
     """DSPy's worker threads start with an empty context, so their spans would each begin a trace."""
     if not (session := context.session):
         return function
@@ -166,7 +167,7 @@ def _in_callers_span(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
-    wrap_parallel_work(_in_callers_span)
+    wrap_batches(_in_callers_span)
     spare_adapters(DspySpans)
     callback = DspySpans(recorder)
     register_callback(callback)

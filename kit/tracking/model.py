@@ -1,15 +1,17 @@
 """Logging a tuned graph as an MLflow model from code: its source files and its saved program, with no pickle."""
 
+import json
 import os
 import shutil
 import tempfile
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
 
 from kit.errors import KitError
-from kit.redaction import Redactor
+from kit.redaction import Redactor, redact
+from kit.sources import module_name, project_files, split_target
 from kit.tracking import context
-from kit.tracking.sources import module_name, project_files, refuse_secrets
+from kit.tracking.source_secrets import refuse_secrets
 
 _ENTRY = "import mlflow\n\nfrom kit.tracking.served import TunedGraph\n\nmlflow.models.set_model(TunedGraph())\n"
 
@@ -28,19 +30,19 @@ def log_model(
     """
     if not context.session:
         raise KitError("Tracking is off, so there is nowhere to log the model. Call kit.track() first.")
-    path, colon, variable = graph.rpartition(":")
-    if not (colon and variable.isidentifier() and Path(path).is_file()):
+    path, variable = split_target(graph)
+    if not (variable and Path(path).is_file()):
         raise KitError(f"{graph!r} is not a graph in a file. Give it as FILE.py:name, with a file that exists.")
     import mlflow
 
     from kit.tracking.served import FORMAT, load_tuned
 
     source = Path(path).resolve()
+    load_tuned(source, variable, program)
     files = project_files(source)
     for file in files.values():
         refuse_secrets(file)
     settings = {"format": FORMAT, "module": module_name(source), "variable": variable, "lm": lm}
-    load_tuned(source, module_name(source), variable, program)
     with tempfile.TemporaryDirectory() as folder:
         code, saved, entry = (Path(folder, part) for part in ("code", "program.json", "kit_model.py"))
         for relative, file in files.items():
@@ -60,5 +62,14 @@ def log_model(
             artifacts={"program": str(saved)},
             code_paths=[str(each) for each in code.iterdir()],
             model_config=redactor.value(settings),
-            pip_requirements=[f"{each}=={version(each)}" for each in ("langgraph-dspy-kit", "dspy", "langgraph")],
+            pip_requirements=[_requirement(each) for each in ("langgraph-dspy-kit", "dspy", "langgraph")],
         ).model_uri
+
+
+def _requirement(name: str) -> str:
+    """As `pip freeze` has it. In a registry, the name of a package that came from elsewhere may be a stranger's."""
+    installed = distribution(name)
+    if not (origin := json.loads(installed.read_text("direct_url.json") or "{}")):
+        return f"{name}=={installed.version}"
+    vcs = origin.get("vcs_info")
+    return redact(f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else f"{name} @ {origin['url']}")

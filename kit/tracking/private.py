@@ -31,7 +31,7 @@ from opentelemetry.sdk.trace import _Span
 from opentelemetry.sdk.trace.export import SpanExporter
 
 from kit.tracking.patching import patched
-from kit.tracking.spans import Span, Trace, random_id
+from kit.tracking.spans import Span, Trace, indexed_id
 
 if TYPE_CHECKING:
     from kit.tracking.recorder import Recorder
@@ -145,7 +145,7 @@ def new_trace(name: str) -> tuple[Trace, int | None]:
     _mute_stock_autologging()
     outer = otel.get_current_span(_raw_context()).get_span_context()
     remote = bool(outer and outer.is_remote)
-    number = outer.trace_id if remote else random_id(16)
+    number = outer.trace_id if remote else indexed_id()
     root: Any = SimpleNamespace(name=name, attributes={})
     info = TraceInfo(
         trace_id=f"tr-{number:032x}",
@@ -160,7 +160,7 @@ def new_trace(name: str) -> tuple[Trace, int | None]:
     if outer and outer.is_valid and not outer.trace_flags.sampled:
         trace.keep = False
     elif not remote:
-        trace.keep = number / 2**128 <= settings.MLFLOW_TRACE_SAMPLING_RATIO.get()
+        trace.keep = number % 2**64 / 2**64 <= settings.MLFLOW_TRACE_SAMPLING_RATIO.get()
     return trace, outer.span_id if remote else None
 
 

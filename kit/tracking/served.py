@@ -1,9 +1,7 @@
 """A tuned graph as MLflow loads and serves it. Logged models import this module by name."""
 
-import importlib.util
 import json
 import os
-import sys
 import uuid
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,7 +12,7 @@ from mlflow.pyfunc import PythonModel
 
 import kit
 from kit.errors import KitError
-from kit.tracking.sources import import_root
+from kit.sources import defined_in
 from kit.tracking.spans import to_json
 
 FORMAT = 1
@@ -29,7 +27,7 @@ class _Serving:
             raise KitError(f"This model has format {settings['format']}, newer than {FORMAT}. Upgrade the kit.")
         program = Path(context.artifacts["program"])
         source = program.parent.parent.joinpath("code", *settings["module"].split(".")).with_suffix(".py")
-        self.graph = load_tuned(source, settings["module"], settings["variable"], program)
+        self.graph = load_tuned(source, settings["variable"], program)
         self.lm = kit.lm(settings["lm"]) if settings["lm"] else None
 
     def predict(self, context: Any, model_input, params: Any = None) -> Any:  # type: ignore[no-untyped-def]
@@ -49,15 +47,6 @@ class TunedGraph(_Serving, PythonModel):
     """`predict` runs each row on a new thread. `graph` is the tuned graph itself, for streams, threads and pauses."""
 
 
-def load_tuned(source: Path, module_name: str, variable: str, program: str | os.PathLike[str]) -> Any:
-    # Under a name of its own, so that an older version of the file, imported earlier, cannot stand in for it.
-    spec = importlib.util.spec_from_file_location(f"{module_name}_{uuid.uuid4().hex[:8]}", source)
-    if not (spec and spec.loader):
-        raise KitError(f"{source} is not a Python file. Give the graph as FILE.py:name.")
-    sys.path += [folder for folder in (str(import_root(source)), str(Path.cwd())) if folder not in sys.path]
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not hasattr(module, variable):
-        raise KitError(f"{source} defines no {variable!r}. Name the variable that holds the compiled graph.")
-    found = getattr(module, variable)
+def load_tuned(source: Path, variable: str, program: str | os.PathLike[str]) -> Any:
+    found = defined_in(source, variable)
     return kit.load(Path(program), found.graph if isinstance(found, kit.Task) else found).graph

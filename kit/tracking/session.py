@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kit.tracking import context
+from kit.tracking.location import DEFAULT_FOLDER
 from kit.tracking.patching import MLFLOW_DEFAULTS, environment_defaults, redacted_logs
 from kit.tracking.spans import reseed_ids
 
@@ -51,7 +52,7 @@ class Session:
         self.recorder.langchain_runs.clear()
 
 
-def track(directory: str | os.PathLike[str] = "mlruns", experiment: str | None = None) -> None:
+def track(directory: str | os.PathLike[str] = DEFAULT_FOLDER, experiment: str | None = None) -> None:
     """Trace every DSPy, LangChain and LangGraph call in this process, and record the kit's runs, in MLflow.
 
     They go to a SQLite store in `directory`, or to `MLFLOW_TRACKING_URI` when that is set. The experiment is named

@@ -131,5 +131,13 @@ def random_id(size: int) -> int:
     return _ids.getrandbits(8 * size) or 1
 
 
+def indexed_id() -> int:
+    """A random 128-bit id whose first 16 bits follow the clock.
+
+    Ids made together then lie together in the store's indexes, so a batch rewrites a few pages and not one an id.
+    """
+    return (int(time.time()) % 2**16) << 112 | random_id(14)
+
+
 def reseed_ids() -> None:
     _ids.seed()

@@ -18,7 +18,7 @@ from kit.errors import KitError
 from kit.redaction import redact
 from kit.tracking import private, sqlite
 from kit.tracking.documents import Document
-from kit.tracking.location import DATABASE, sqlite_uri
+from kit.tracking.location import DATABASE, default_experiment, sqlite_uri
 
 RETRY_SERVER_AFTER_SECONDS = 60
 
@@ -38,7 +38,7 @@ class Store:
 class Stores:
     def __init__(self, directory: Path, uri: str | None, experiment: str | None) -> None:
         self.directory = directory
-        self._name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or Path.cwd().name or "kit"
+        self._name = experiment or default_experiment()
         self._id = None if experiment else os.environ.get("MLFLOW_EXPERIMENT_ID")
         self._local: Store | None = None
         self._lock = threading.Lock()
@@ -60,11 +60,6 @@ class Stores:
         """Where a new run goes: MLflow's active experiment, which users may have changed since `track`."""
         active = store is self.chosen and mlflow.get_tracking_uri() == store.uri
         return private.active_experiment_id() if active else store.experiment.experiment_id
-
-    def searchable(self) -> list[Store]:
-        """The stores that may hold one of this project's runs and can be asked now."""
-        local = [self.local()] if (self.directory / DATABASE).exists() else []
-        return list({store.uri: store for store in (self.available(), *local)}.values())
 
     def fall_back(self, uri: str, error: Exception) -> Store:
         """The local store, in place of the one at `uri` that has just raised `error`."""

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from kit.errors import KitError
 from kit.redaction import redact
-from kit.tracking.location import DATABASE, sqlite_uri
+from kit.tracking.location import DATABASE, DEFAULT_FOLDER, sqlite_uri
 from kit.tracking.patching import MLFLOW_DEFAULTS, environment_defaults
 
 HOST = "127.0.0.1"
 
 
-def serve(directory: str | os.PathLike[str] = "mlruns", port: int = 5000, ready: Callable[[str], object] = str) -> None:
+def serve(
+    directory: str | os.PathLike[str] = DEFAULT_FOLDER, port: int = 5000, ready: Callable[[str], object] = str
+) -> None:
     """Serve the UI on loopback until interrupted. `ready` gets its address; port 0 takes any free port."""
     folder = Path(directory).expanduser().resolve()
     uri = _store(folder)

@@ -1,7 +1,9 @@
-"""Writing finished traces in batches, off the threads that produce them, without ever dropping one."""
+"""Writing finished traces in batches, off the threads that produce them."""
 
 import logging
+import sqlite3
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from kit.redaction import redact
@@ -12,6 +14,9 @@ DELAY_SECONDS = 0.3
 # With this much waiting, the thread that finishes a trace writes the batch itself. That bounds memory.
 MOST_TRACES = 128
 MOST_CHARACTERS = 16_000_000
+# While the disk is full or the store is locked, so many batches wait in memory for it.
+MOST_BATCHES_HELD = 64
+_PASSING = (sqlite3.OperationalError, OSError)
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +29,7 @@ class Writer:
     def reset(self) -> None:
         """Start empty. A forked child must not write its parent's traces, nor wait for its parent's locks."""
         self._pending: list[Snapshot] = []
+        self._held: deque[list[Snapshot]] = deque()
         self._characters = 0
         self._timer: threading.Timer | None = None
         self._lock = threading.Lock()
@@ -47,12 +53,24 @@ class Writer:
                 timer, self._timer = self._timer, None
             if timer:
                 timer.cancel()
-            try:
-                self._write(batch)
-            except BaseException:  # Ctrl-C. Writing a trace twice is harmless, so the whole batch goes back.
-                with self._lock:
-                    self._pending[:0] = batch
-                raise
+            self._held += [batch] if batch else []
+            while self._held:
+                batch = self._held.popleft()
+                try:
+                    self._write(batch)
+                except BaseException as error:  # Also Ctrl-C. Writing a trace twice is harmless.
+                    self._held.appendleft(batch)
+                    if not isinstance(error, _PASSING):
+                        raise
+                    self._hold(error)
+                    return
+
+    def _hold(self, error: Exception) -> None:
+        if len(self._held) > MOST_BATCHES_HELD:
+            logger.error("%d traces could not be stored: %s", len(self._held.pop()), redact(str(error)))
+        else:
+            waiting = sum(map(len, self._held))
+            logger.warning("%d traces wait in memory until the store can be written: %s", waiting, redact(str(error)))
 
     def _schedule(self) -> bool:
         if self._timer:
@@ -66,8 +84,6 @@ class Writer:
         return True
 
     def _write(self, batch: list[Snapshot]) -> None:
-        if not batch:
-            return
         masker = Masker()
         try:
             self._store([document(snapshot, masker) for snapshot in batch])
@@ -77,5 +93,7 @@ class Writer:
                 return
             for snapshot in batch:
                 self._write([snapshot])
+        except _PASSING:
+            raise
         except Exception as error:
             logger.error("%d traces could not be stored: %s", len(batch), redact(str(error)))

@@ -339,3 +339,16 @@ def test_a_late_predictor_is_named_and_keeps_its_own_prompt(lm, caplog):
     assert "n:question->answer@rare appeared after discovery" in caplog.text
     assert len(program.discover([]).predictors()) == 2
     assert "tuned0" in sent_by(lm, lambda: program(question="q"))[0]
+
+
+def test_refine_still_hints_a_predictor_whose_instructions_are_tuned():
+    def reply(prompt):
+        return {"answer": prompt.inputs.get("hint_", "no hint"), "discussion": "", "advice": {"self": "Try harder."}}
+
+    def reward(inputs, prediction):
+        return float(prediction.answer != "no hint")
+
+    graph = chain(("respond", kit.node(dspy.Refine(dspy.Predict("question -> answer"), 2, reward, threshold=1))))
+    with dspy.context(lm=scripted_lm(reply), adapter=dspy.JSONAdapter()):
+        tuned = mark(kit.GraphProgram(graph).discover(rows(1))).graph
+        assert graph.invoke({"question": "?"})["answer"] == tuned.invoke({"question": "?"})["answer"] == "Try harder."

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from dspy.dsp.utils.settings import main_thread_config
 
+from kit import tracking
 from kit.cli.main import main
 
 SCRIPT = """
@@ -31,6 +32,7 @@ def command(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(line):
+        tracking.untrack()  # A command must not lean on what the one before it turned on.
         code = main(line.split())
         out, err = capsys.readouterr()
         return code, json.loads(out) if "--json" in line else out, err

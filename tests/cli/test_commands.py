@@ -81,10 +81,15 @@ def test_init_overwrites_nothing(command):
         ("compile shout.py --out rows.csv/p.json", "Cannot write rows.csv/p.json"),
         ("compile shout.py --optimizer labeled --teacher-lm local", "no use for a teacher"),
         ("compare a.json b.json", "Cannot read a.json"),
+        ("compare 1f2e 3d4c", "There are no runs in"),
+        ("eval exits.py", "exits.py, line 1, exits on import"),
+        ("eval unclosed.py", "unclosed.py, line 1, is not valid Python"),
     ],
 )
 def test_bad_input_gets_one_message(line, message, command, script):
     Path("empty.py").touch()
+    Path("exits.py").write_text("raise SystemExit(0)\n")
+    Path("unclosed.py").write_text("task = (\n")
     Path("broken.py").write_text("\nimport not_installed\n")
     Path("rows.csv").write_text("text,answer\na,b\n")
     code, out, err = command(line)

@@ -68,6 +68,33 @@ def suggested(text):
     return next(line.partition("kit threads")[2] for line in text.splitlines() if "kit threads" in line)
 
 
+def test_a_tuned_thread_is_not_offered_an_untuned_command(command):
+    command("run APP -i order=1 --thread plain")
+    app = sys.modules["mail_app"]
+    kit.GraphProgram(app.task.graph).discover(kit.examples([{"order": "1"}], inputs="order")).save("tuned.json")
+    command("run APP -i order=2 --thread tuned --program tuned.json")
+    assert "--program" not in command("threads show APP plain")
+    command(f"threads {suggested(command('threads show APP tuned'))}", status=1)
+    assert "Cannot read FILE.json" in command.errors and not Path("outbox").exists()
+    assert command("threads list --status done").startswith("No done threads")
+    assert "problem:" in command("threads edit APP plain --set '{\"order\": []}'", status=1)
+
+
+def test_a_thread_of_another_graph_is_neither_answered_nor_swept_away(command):
+    Path("asking_app.py").write_text(
+        "from langgraph.func import entrypoint\nfrom langgraph.types import interrupt\n"
+        "graph = entrypoint()(lambda inputs: interrupt('Go on?'))"
+    )
+    command("run asking_app.py:graph -i order=1 --thread other")
+    command("threads approve APP other", status=1)
+    assert "a node that this graph lacks" in command.errors
+    command("threads resume asking_app.py:graph other --answer yes")
+    command("run APP -i order=1 --thread own")
+    command("threads approve APP own")
+    deleted = command("threads prune APP --older-than 0 --delete --json")
+    assert (deleted["pruned"], deleted["of_other_graphs"]) == (["own"], ["other"])
+
+
 def test_a_run_streams_pauses_and_prints_the_command_that_approves(command):
     out = command("run APP -i order=42 --thread 'my order' --db other.db")
     assert "[write] draft: Sorry" in out

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypedDict
 
 import dspy
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.caches import InMemoryCache
 from langchain_core.language_models import GenericFakeChatModel
+from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
 
 from kit.errors import KitError
@@ -19,7 +21,7 @@ from kit.models.meter import meter, observe
 from kit.models.replay import replayable
 from kit.models.usage import Call, Usage
 from kit.private.dspy import calls as dspy_calls
-from kit.testing import scripted_chat_model, scripted_lm
+from kit.testing import ModelServer, scripted_chat_model, scripted_lm
 
 counts = st.none() | st.integers(0, 999)
 calls = st.builds(Call, st.sampled_from("ab"), st.sampled_from("xy"), counts, counts, counts, st.booleans())
@@ -175,3 +177,13 @@ def test_memory_does_not_grow_with_metered_calls(tmp_path, monkeypatch):
             predict(question=str(number))
     assert len(GLOBAL_HISTORY) == len(lm.history) == len(predict.history) == 5
     assert (len(dspy.cache.memory_cache), reading.usage.replayed.calls) == (0, 10)
+
+
+def test_a_stream_that_stops_halfway_is_not_cached():
+    with ModelServer("The whole reply.") as server, replayable():
+        chat = ChatOpenAI(model="m", base_url=server.url, api_key="none", max_retries=0)
+        server.fail("garbled")
+        with suppress(Exception):
+            list(chat.stream("Hi"))
+        assert ["".join(chunk.text for chunk in chat.stream("Hi")) for _ in range(2)] == ["The whole reply."] * 2
+        assert len(server.requests) == 2

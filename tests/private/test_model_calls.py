@@ -25,6 +25,7 @@ PARAMETERS = {
     "dspy.streaming.streaming_listener:_get_adapter": [],
     "dspy:Adapter._call_preprocess": ["self", "lm", "lm_kwargs", "signature", "inputs"],
     "dspy:BaseLM._capability_engine.fget": ["self"],
+    "langchain_core.language_models.chat_models:_has_finish_signal": [],
     f"{CHAT}._generate_with_cache": ["self", "messages", "stop", "run_manager"],
     f"{CHAT}._agenerate_with_cache": ["self", "messages", "stop", "run_manager"],
     f"{CHAT}._chat_model_stream_v3": ["self", "input"],

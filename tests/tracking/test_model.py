@@ -9,8 +9,9 @@ import pytest
 import kit
 from kit import tracking
 from kit.errors import KitError
+from kit.sources import project_files
 from kit.testing import scripted_lm
-from kit.tracking.sources import project_files, refuse_secrets
+from kit.tracking.source_secrets import refuse_secrets
 
 GRAPH = """
 import os
@@ -45,7 +46,7 @@ def project(tmp_path, monkeypatch):
         (folder / name).write_text(text)
     monkeypatch.syspath_prepend(folder)
     yield folder
-    for name in [name for name in sys.modules if name.startswith("logged_parts")]:
+    for name in [name for name in sys.modules if name.startswith(("logged_parts", "app"))]:
         del sys.modules[name]
 
 
@@ -64,6 +65,7 @@ def test_a_logged_graph_runs_with_its_tuned_prompts_in_a_new_process(traces, pro
     mlflow.artifacts.download_artifacts(uri, dst_path="copy")
     files = [file for file in (project.parent / "copy").rglob("*") if file.is_file()]
     assert not [file for file in files if key.encode() in file.read_bytes() or file.suffix == ".pkl"]
+    assert "langgraph-dspy-kit @ file:" in (project.parent / "copy/requirements.txt").read_text()
 
     shutil.rmtree(project)
     python(f"""
@@ -105,7 +107,7 @@ def test_source_that_holds_a_key_is_refused_by_line(tmp_path, line):
 def test_a_wrong_graph_or_program_is_named_before_anything_is_logged(traces, project):
     for graph, cause in (
         ("app.py", "FILE.py:name"),
-        ("app.py:other", "defines no 'other'"),
+        ("app.py:other", "nothing named 'other'"),
         ("app.py:graph", "no.json"),
     ):
         with pytest.raises(KitError, match=cause):

@@ -61,3 +61,17 @@ def test_bulk_rows_equal_those_that_mlflow_writes(traces, shared_folder, monkeyp
     private.send(mlflow.get_tracking_uri(), again.info, trace.info.experiment_id, again.contents)
     assert ours == rows(shared_folder, row.id)
     assert all(ours.values())
+
+
+def test_traces_wait_for_a_store_that_cannot_be_written(traces, monkeypatch, caplog):
+    def locked(*_):
+        raise sqlite3.OperationalError("database is locked")
+
+    with monkeypatch.context() as outage:
+        outage.setattr("kit.tracking.sqlite.write", locked)
+        for number in range(2):
+            with tracking.row_trace("row", {"n": number}):
+                pass
+            tracking.flush()
+    assert "2 traces wait in memory" in caplog.text
+    assert [trace.data.spans[0].inputs for trace in traces()] == [{"n": 0}, {"n": 1}]

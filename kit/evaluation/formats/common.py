@@ -1,12 +1,10 @@
-"""What every format shares: the limits, the decoding, and how column names are matched."""
+"""What every format shares: the limits, and how column names are matched."""
 
 import re
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import chardet
 
 from kit.errors import KitError
 
@@ -53,13 +51,3 @@ def check_size(path: Path, size: int) -> None:
 def check_row_count(count: int, source: object) -> None:
     if count > MAX_ROWS:
         raise DataError(f"{source} holds more than the limit of {MAX_ROWS:,} rows. Use a sample of it.")
-
-
-def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
-    """The file's text and its encoding."""
-    raw = path.read_bytes()
-    encoding = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"] or "utf-8"
-    try:
-        return raw.decode(encoding), encoding
-    except (UnicodeError, LookupError) as error:
-        raise DataError(f"Cannot read {path} as {encoding} text: {error}. Save it as UTF-8.") from error

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from kit.evaluation.formats.common import MAX_BYTES, DataError, Record, check_row_count, read_text
+from kit.evaluation.formats.common import MAX_BYTES, DataError, Record, check_row_count
 from kit.evaluation.formats.tables import HEADER_SEARCH_ROWS, Line, filled, find_header, header_rank, table_records
+from kit.files import read_text
 
 SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;|"}
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")

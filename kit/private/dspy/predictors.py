@@ -1,18 +1,12 @@
-"""Wrapping every predictor call, and carrying a run's context into batches."""
+"""Wrapping every predictor call."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from contextvars import ContextVar, copy_context
-from itertools import count
 from typing import Any
 
 import dspy
-from dspy.utils.parallelizer import ParallelExecutor
-
-# Inside `.batch()` or `dspy.Parallel`: when the batch began and the item's index, for each enclosing batch.
-lane: ContextVar[tuple[int, ...]] = ContextVar("kit_lane", default=())
-tickets = count()
 
 Around = Callable[[dspy.Predict, dict[str, Any]], AbstractContextManager[list[dspy.Prediction]] | None]
 
@@ -44,28 +38,12 @@ def wrap_predictors(around: Around) -> None:
     dspy.Predict.forward, dspy.Predict.aforward = bound_forward, bound_aforward
 
 
-@functools.cache
-def carry_context_into_batches(wanted: Callable[[], bool]) -> None:
-    """While `wanted()`, give DSPy's worker threads the caller's context variables, LangGraph's config among them."""
-    execute = ParallelExecutor.execute
-
-    @functools.wraps(execute)
-    def execute_in_context(self: ParallelExecutor, function: Callable[[Any], Any], data: Any) -> list[Any]:
-        caller = copy_context() if wanted() else {}
-        began = (*lane.get(), next(tickets))
-        positions = {id(item): index for index, item in enumerate(data)}
-
-        def run(item: Any) -> Any:
-            worker = copy_context()
-            for variable, value in caller.items():
-                if variable not in worker:
-                    variable.set(value)
-            lane.set((*began, positions.get(id(item), 0)))
-            return function(item)
-
-        return execute(self, lambda item: copy_context().run(run, item), data)
-
-    ParallelExecutor.execute = execute_in_context
+def share_refine_hint(signature: Any, reworded: Any) -> None:
+    """Refine looks up a predictor's hint by its signature, which tuned instructions replace."""
+    adapter = type(dspy.settings.adapter)
+    if adapter.__module__ == "dspy.predict.refine":
+        names = inspect.getclosurevars(inspect.unwrap(adapter.__call__)).nonlocals["signature2name"]
+        names[reworded] = names.get(signature)
 
 
 def attach(prediction: Any, value: Any) -> None:

@@ -98,6 +98,12 @@ def _is_trigger(channel: str, value: Any) -> bool:
     return channel == START or channel.startswith("branch:to:") or (channel == TASKS and bool(value))
 
 
+def could_have_written(graph: Pregel, checkpoint: Checkpoint) -> bool:
+    """Whether the graph has every key and node that the checkpoint knows of."""
+    nodes = {name for name in checkpoint["versions_seen"] if not name.startswith("__")}
+    return nodes <= graph.nodes.keys() and checkpoint["channel_versions"].keys() <= graph.channels.keys()
+
+
 def node_of_task(task_path: str, checkpoint: Checkpoint | None) -> str | None:
     kind, _, rest = task_path.partition(", ")
     if kind == "~__pregel_pull":

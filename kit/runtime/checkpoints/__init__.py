@@ -5,7 +5,7 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from kit.errors import KitError
+from kit.errors import KitError, MissingExtra
 from kit.private.langgraph import tasks as langgraph_tasks
 from kit.runtime.checkpoints import runs
 from kit.runtime.checkpoints.errors import ProgramChanged, StorageError, ThreadConflict, Unstorable
@@ -54,7 +54,7 @@ def _postgres(url: str) -> Checkpointer:
     try:
         from kit.runtime.checkpoints.postgres import PostgresCheckpointer
     except ImportError as error:
-        raise KitError("Postgres needs an extra: pip install 'langgraph-dspy-kit[postgres]'.") from error
+        raise MissingExtra("postgres") from error
     return PostgresCheckpointer(url)
 
 

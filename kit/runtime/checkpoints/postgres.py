@@ -79,15 +79,6 @@ class PostgresCheckpointer(Checkpointer, PostgresSaver):
         self.presence = AdvisoryLocks(self)
         self._in_transaction = False
 
-    @property
-    def conn(self) -> Any:
-        with self.lock:
-            return self._connection or self._connect()
-
-    @conn.setter
-    def conn(self, connection: Any) -> None:
-        self._connection = connection
-
     def _connect(self) -> Any:
         try:
             with self._explained():
@@ -114,9 +105,6 @@ class PostgresCheckpointer(Checkpointer, PostgresSaver):
         return bool(
             self.query("SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'kit_format'")
         )
-
-    def setup(self) -> None:
-        self.query("SELECT 1")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -175,12 +163,6 @@ class PostgresCheckpointer(Checkpointer, PostgresSaver):
 
     def reclaim_space(self) -> None:
         """The server's autovacuum does this."""
-
-    def close(self) -> None:
-        with self.lock:
-            if self._connection:
-                self._connection.close()
-            self._connection = None
 
     def after_fork(self, *, in_child: bool) -> None:
         super().after_fork(in_child=in_child)

@@ -76,8 +76,27 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     def reclaim_space(self) -> None: ...
 
     @abstractmethod
+    def _connect(self) -> Any: ...
+
+    @property
+    def conn(self) -> Any:
+        with self.lock:
+            return self._connection or self._connect()
+
+    @conn.setter
+    def conn(self, connection: Any) -> None:
+        self._connection = connection
+
+    def setup(self) -> None:
+        """Connecting creates the tables."""
+        self.query("SELECT 1")
+
     def close(self) -> None:
         """Disconnect. The next use connects again."""
+        with self.lock:
+            if self._connection:
+                self._connection.close()
+            self._connection = None
 
     def before_fork(self) -> None:
         self.lock.acquire()

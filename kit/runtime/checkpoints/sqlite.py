@@ -79,15 +79,6 @@ class SqliteCheckpointer(Checkpointer, SqliteSaver):
         with _files_mutex:
             self.presence = _lock_files.setdefault(path, LockFile(path.with_name(f"{path.name}-runs")))
 
-    @property
-    def conn(self) -> sqlite3.Connection:
-        with self.lock:
-            return self._connection or self._connect()
-
-    @conn.setter
-    def conn(self, connection: sqlite3.Connection | None) -> None:
-        self._connection = connection
-
     def _connect(self) -> sqlite3.Connection:
         with _files_mutex:
             if not self.path.exists():
@@ -129,9 +120,6 @@ class SqliteCheckpointer(Checkpointer, SqliteSaver):
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
-
-    def setup(self) -> None:
-        self.query("SELECT 1")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -178,12 +166,6 @@ class SqliteCheckpointer(Checkpointer, SqliteSaver):
             is_incremental = self.query("PRAGMA auto_vacuum") == [(_INCREMENTAL_VACUUM,)]
             self.conn.executescript("PRAGMA incremental_vacuum" if is_incremental else "VACUUM")
             self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-
-    def close(self) -> None:
-        with self.lock:
-            if self._connection:
-                self._connection.close()
-            self._connection = None
 
     def before_fork(self) -> None:
         super().before_fork()

@@ -7,7 +7,9 @@ from typing import Any, overload
 from langchain_core.tools import BaseTool
 
 from kit.errors import KitError
+from kit.models import hooks
 from kit.private.dspy import tools as dspy_tools
+from kit.private.langchain.exchange import ChatExchange
 from kit.private.langgraph import tasks as langgraph_tasks
 from kit.runtime.tools import predictions, react
 from kit.runtime.tools.wrapper import Tool
@@ -54,3 +56,5 @@ def _install_hooks() -> None:
     dspy_tools.describe_tools(react.describe)
     dspy_tools.wrap_react_calls(react.around_call)
     dspy_tools.wrap_adapters(predictions.journalled)
+    hooks.install()
+    ChatExchange.open_entry = predictions.chat_entry

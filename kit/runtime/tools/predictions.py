@@ -1,6 +1,8 @@
-"""Journals a node's DSPy predictions, so that a resume neither pays for them again nor gets a different draft."""
+"""Journals a node's model calls, so that a resume neither pays for them again nor gets a different draft."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,25 @@ Completions = list[dict[str, Any]]
 def journalled(adapter: Any) -> Any:
     attempt = current_attempt()
     return _JournalledAdapter(adapter, attempt) if attempt else adapter
+
+
+def chat_entry(describe: Callable[[], Any]) -> "_ChatEntry | None":
+    attempt = current_attempt()
+    return _ChatEntry(attempt, attempt.name_call("chat", describe())) if attempt else None
+
+
+@dataclass
+class _ChatEntry:
+    """Serves one call of a LangChain chat model."""
+
+    attempt: Attempt
+    key: str
+
+    def recall(self) -> Any:
+        return (self.attempt.recall(self.key) or {}).get("replies")
+
+    def note(self, replies: Any) -> None:
+        self.attempt.note(self.key, lambda: {"replies": replies})
 
 
 class _JournalledAdapter:

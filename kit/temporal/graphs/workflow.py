@@ -20,7 +20,6 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 
 from kit import tracking
 from kit.errors import KitError
-from kit.evaluation.rows import plain
 from kit.private.langgraph.remote import handled_error, state_beside
 from kit.runtime.answers import check_answer, is_request
 from kit.temporal.graphs.messages import with_ids
@@ -28,6 +27,7 @@ from kit.temporal.graphs.saver import TemporalHistory
 from kit.temporal.graphs.sealing import seal, unseal
 from kit.temporal.graphs.step import Order
 from kit.temporal.payloads import Raised
+from kit.values import plain
 
 OPEN_ACTIVITY, CLOSE_ACTIVITY = "kit.open_ledger", "kit.close_ledger"
 # One workflow task sends all of a step's activities in one message, which Temporal caps at 4 MiB and 2,000 of them.

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from itertools import count
@@ -13,7 +14,6 @@ from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.service import RPCError
 
 from kit.errors import Halt, KitError
-from kit.models import budget
 from kit.models.budget import Budget, BudgetError, BudgetExceeded
 from kit.models.prices import Price
 from kit.models.usage import Call
@@ -72,23 +72,19 @@ class CallersBudget(Budget):
     """Asks the caller's budgets before each request, so that all workers together keep the caps as one process does."""
 
     def __init__(self, line: Line, caps: list[str]) -> None:
-        super().__init__(dollars=0 if "dollars" in caps else None)  # Only a dollar cap is told the model's price.
-        self._line, self._capped = line, bool(caps)
+        super().__init__()
+        self._line, self._callers_caps = line, caps
         self.ended: list[Call] = []
         self._reported, self._requests_made = 0, count()
 
     def record(self, call: Call) -> None:
         self.ended.append(replace(call, messages=(), reply="", tool_calls=()))
 
-    def _refusal(self, model: str, price: Price | None) -> BudgetError | None:
-        if not self._capped:
+    def ask_elsewhere(self, model: str, find_price: Callable[[], Price | None]) -> BudgetError | None:
+        if not self._callers_caps:
             return None
-        first, news = self._reported, self.ended[self._reported :]
-        # `admit` holds the one lock of all budgets, and the process's other rows must not wait for this one's caller.
-        budget._lock.release()
-        try:
-            admitted = self._line.ask("admit", next(self._requests_made), model, price, first, news)
-        finally:
-            budget._lock.acquire()
+        price, first = find_price() if "dollars" in self._callers_caps else None, self._reported
+        news = self.ended[first:]
+        admitted = self._line.ask("admit", next(self._requests_made), model, price, first, news)
         self._reported = max(self._reported, first + len(news))
         return None if admitted else BudgetExceeded("The caller's budget refused a call.")

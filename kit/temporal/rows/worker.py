@@ -17,7 +17,7 @@ from kit.bridge.program import as_program
 from kit.errors import Halt, KitError
 from kit.evaluation.rows import digest
 from kit.evaluation.runner import Job, Runner
-from kit.evaluation.task import Task
+from kit.evaluation.task import SPLITS, Task
 from kit.models import scope
 from kit.models.patience import describe, patiently, supervised
 from kit.private.dspy.predictors import attached
@@ -25,7 +25,7 @@ from kit.temporal import connection
 from kit.temporal.activities import in_thread
 from kit.temporal.payloads import LARGEST, Raised, holds_credential, pack, unpack
 from kit.temporal.rows.line import CallersBudget, Line
-from kit.temporal.rows.manifest import SPLITS, lobby_queue, manifest, row_queue
+from kit.temporal.rows.manifest import lobby_queue, manifest, row_queue
 from kit.temporal.rows.prompts import Findings, Setup
 from kit.temporal.rows.results import Receipt, Result
 from kit.temporal.rows.traces import Follower, reaches

@@ -13,7 +13,7 @@ from langgraph.types import Command, interrupt
 
 import kit
 from kit.runtime.tools import FromContext
-from kit.testing import scripted_lm
+from kit.testing import scripted_chat_model, scripted_lm
 
 ANN, BOB = ("send", {"to": "ann"}), ("send", {"to": "bob"})
 
@@ -70,6 +70,25 @@ def test_the_draft_that_was_shown_is_the_one_sent_though_the_model_would_write_a
     run = parts.run(parts.node(lambda state: {"results": [gated("ann", write(topic="x").text)]})).start()
     assert run.answer(True).results == ["sent draft 0 to ann"]
     assert len(lm.prompts) == 1
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_langchain_draft_is_not_written_again(parts, send, sent, awaited, streamed):
+    gated, chat = kit.tool(send, approve=True), scripted_chat_model(["draft 0", "draft 1", "draft 2"])
+
+    def work(state):
+        drafts = ["".join(c.text for c in chat.stream("x")) if streamed else chat.invoke("x").text for _ in range(2)]
+        return {"results": [gated("ann", " and ".join(drafts))]}
+
+    async def awork(state):
+        async def draft():
+            return "".join([c.text async for c in chat.astream("x")]) if streamed else (await chat.ainvoke("x")).text
+
+        return {"results": [await gated.acall("ann", f"{await draft()} and {await draft()}")]}
+
+    run = parts.run(parts.node(awork if awaited else work), awaited=awaited).start()
+    assert run.answer(True).results == ["sent draft 0 and draft 1 to ann"]
+    assert len(chat.prompts) == 2
 
 
 def test_another_sender_asks_again(parts, sent):

@@ -1,0 +1,1 @@
+"""Where the kit reaches into LangChain."""
