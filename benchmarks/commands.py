@@ -13,11 +13,6 @@ from collections.abc import Iterator
 from contextlib import chdir
 from pathlib import Path
 
-import kit
-from benchmarks.checkpoints import many_threads
-from benchmarks.scale import write_rows, write_traces
-from kit import tracking
-
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
 import kit
@@ -37,7 +32,7 @@ Cost = tuple[float, float]  # Seconds and peak megabytes.
 def python(*arguments: str) -> Cost:
     started = time.perf_counter()
     environment = os.environ | {"PYTHONPATH": str(ROOT), "DSPY_CACHEDIR": "replies"}
-    with open("out.json", "w") as out, tempfile.TemporaryFile("w+") as errors:  # noqa: PTH123
+    with Path("out.json").open("w") as out, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen([sys.executable, *arguments], env=environment, stdout=out, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
@@ -51,15 +46,22 @@ def command(line: str) -> Cost:
     return python("-m", "kit", *line.split(), "--json")
 
 
-def measure(times: int) -> Iterator[tuple[str, Cost]]:
+def prepare(times: int) -> None:
+    # In a process of its own, because a child's peak memory starts from its parent's.
+    import kit
+    from benchmarks.checkpoints import many_threads
+    from benchmarks.scale import write_rows, write_traces
+
     Path("job.py").write_text(SCRIPT.format(nodes=5 * times))
     for name, start, count in (("rows", 0, 1000 * times), ("train", 0, 24), ("test", 24, 12)):
         write_rows(f"{name}.csv", range(start, start + count))
     kit.track()
     write_traces(5000 * times)
-    tracking.untrack()
-    many_threads(kit.checkpointer(), 1000 * times).saver.close()
+    many_threads(kit.checkpointer(), 1000 * times)
 
+
+def measure(times: int) -> Iterator[tuple[str, Cost]]:
+    python("-c", f"from benchmarks.commands import prepare; prepare({times})")
     yield "Baseline: import the three libraries", python("-c", "import dspy, langgraph.graph, mlflow")
     small = "--train train.csv --test test.csv --inputs text"
     yield "`kit show`, 5 nodes", command(f"show job.py {small}")

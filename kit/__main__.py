@@ -1,4 +1,4 @@
-from kit.cli.main import main
+from kit.cli.main import start
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(start())

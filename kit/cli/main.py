@@ -1,6 +1,7 @@
 """The `kit` command. Nothing here imports DSPy, LangGraph or MLflow, so help and usage errors are instant."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -34,6 +35,15 @@ def parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run_command=module.run)
     return root
+
+
+def start() -> int:
+    """`main` in a process of its own, where collecting the libraries' long-lived objects would take a fifth of it."""
+    gc.set_threshold(50_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from kit.evaluation.report import Report
 from kit.evaluation.rows import Row
 from kit.files import parse_versioned, read_versioned
 from kit.models.usage import Usage
-from kit.redaction import redact_value
+from kit.redaction import Redactor
 from kit.values import plain
 
 VERSION = 1
@@ -63,8 +63,9 @@ def record(report: Report) -> str:
     head = {"format": "kit-report", "version": VERSION, "usage": report.usage.to_dict()}
     head |= {name: getattr(report, name) for name in ("planned", "notes", "run_id")}
     head["stopped"] = report.stopped and str(report.stopped)
-    rows = ",\n".join(json.dumps(redact_value(plain(_recorded(row))), ensure_ascii=False) for row in report.rows)
-    return f'{json.dumps(redact_value(head))[:-1]}, "rows": [\n{rows}\n]}}\n'
+    redactor = Redactor()
+    rows = ",\n".join(redactor.json(json.dumps(plain(_recorded(row)), ensure_ascii=False)) for row in report.rows)
+    return f'{json.dumps(redactor.value(head))[:-1]}, "rows": [\n{rows}\n]}}\n'
 
 
 def read_report(source: Report | str | Path) -> Report:

@@ -16,7 +16,7 @@ from kit.evaluation.rows import Row
 from kit.evaluation.statistics import mean_interval, pass_all_k, pass_at_k
 from kit.files import write_atomically
 from kit.models.usage import Usage
-from kit.redaction import redact_value
+from kit.redaction import Redactor
 from kit.values import plain
 
 UNEXPLAINED = "(no check failed)"
@@ -103,6 +103,7 @@ class Report:
 
     def table(self) -> Iterator[dict[str, Any]]:
         """One flat, redacted record for each run."""
+        redactor = Redactor()
         for run in self._runs():
             total = run.usage.total
             record = {"row": run.index, "trial": run.trial, "score": run.score}
@@ -110,7 +111,8 @@ class Report:
             record |= {f"example.{name}": value for name, value in run.example.items()}
             record |= {f"output.{name}": value for name, value in run.outputs.items()}
             record |= {name: getattr(run, name) for name in ("error", "feedback", "failed_at", "seconds", "trace_id")}
-            yield redact_value(plain(record | {"calls": total.calls, "tokens": total.tokens, "dollars": total.dollars}))
+            record |= {"calls": total.calls, "tokens": total.tokens, "dollars": total.dollars}
+            yield redactor.value(plain(record))
 
     def export(self, path: str | Path) -> None:
         """Write the table of runs as CSV or JSONL."""
@@ -122,7 +124,8 @@ class Report:
         if any(run.usage.total.calls and not run.calls for run in passing):
             raise KitError("This report kept no prompts. Evaluate with `keep_calls=True`; the replies are cached.")
         chats = ([*c.messages, {"role": "assistant", "content": c.reply}] for run in passing for c in run.calls)
-        lines = dict.fromkeys(json.dumps({"messages": redact_value(plain(chat))}, ensure_ascii=False) for chat in chats)
+        masked = map(Redactor().value, map(plain, chats))
+        lines = dict.fromkeys(json.dumps({"messages": chat}, ensure_ascii=False) for chat in masked)
         write_atomically(path, "".join(f"{line}\n" for line in lines))
         return len(lines)
 
