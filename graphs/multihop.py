@@ -4,6 +4,7 @@ START -> search -> write_query -> search_again -> answer -> END
                         ^--------------'  (until `hops` searches are done)
 """
 
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 import dspy
@@ -12,27 +13,31 @@ from langgraph.graph.state import CompiledStateGraph
 
 import kit
 from programs.multihop import Answer, query_writer
-from programs.search import Search
 
 
 class State(TypedDict, total=False):
     question: str
+    found: list[str]
     context: str
     searches: int
     query: str
     answer: str
 
 
-def build(find: Search, *, hops: int = 2, best_of: int = 1, checkpointer: Any = None) -> CompiledStateGraph:
+def build(
+    find: Callable[..., list[str]], *, hops: int = 2, best_of: int = 1, checkpointer: Any = None
+) -> CompiledStateGraph:
+    """`find(query, skip=passages)` returns passages, as a `programs.search.Search` does."""
     if hops not in (1, 2, 3) or best_of < 1:
         raise kit.KitError(f"hops must be 1, 2 or 3 and best_of at least 1, not {hops} and {best_of}.")
 
     def search(state: State) -> State:
-        return {"context": "\n".join(find(state["question"])), "searches": 1}
+        found = find(state["question"])
+        return {"found": found, "context": "\n".join(found), "searches": 1}
 
     def search_again(state: State) -> State:
-        known = state["context"].splitlines()
-        return {"context": "\n".join(known + find(state["query"], skip=known)), "searches": state["searches"] + 1}
+        found = state["found"] + find(state["query"], skip=state["found"])
+        return {"found": found, "context": "\n".join(found), "searches": state["searches"] + 1}
 
     def next_step(state: State) -> str:
         return "write_query" if state["searches"] < hops else "answer"

@@ -21,12 +21,12 @@ class MultiHop(Module):
 
     def forward(self, question: str) -> Prediction:
         def search(state: State) -> State:
-            return {"context": "\n".join(self.find(state["question"])), "searches": 1}
+            found = self.find(state["question"])
+            return {"found": found, "context": "\n".join(found), "searches": 1}
 
         def search_again(state: State) -> State:
-            known = state["context"].splitlines()
-            found = self.find(state["query"], skip=known)
-            return {"context": "\n".join(known + found), "searches": state["searches"] + 1}
+            found = state["found"] + self.find(state["query"], skip=state["found"])
+            return {"found": found, "context": "\n".join(found), "searches": state["searches"] + 1}
 
         def ask(predictor: Predict, state: State) -> Prediction:
             return predictor(context=state["context"], question=state["question"])

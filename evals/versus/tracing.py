@@ -49,7 +49,7 @@ def _real_trace(question: str) -> Span:
         return [found.page_content for found in Passages().invoke(query, skip=skip)]
 
     with tracking.row_trace("question", question, {}) as row:
-        build(retrieve, hops=HOPS).invoke({"question": question})  # type: ignore[arg-type]
+        build(retrieve, hops=HOPS).invoke({"question": question})
     stored: Any = tracking.read_trace(str(row.id))
     spans: dict[str | None, Span] = {None: Span("", "")}
     for each in sorted(stored.data.spans, key=lambda span: span.start_time_ns):

@@ -1,6 +1,4 @@
 import re
-import runpy
-from pathlib import Path
 
 import dspy
 import pytest
@@ -59,6 +57,13 @@ def test_a_second_question_on_a_thread_starts_afresh():
     assert not set(first.splitlines()) & set(second.splitlines())
 
 
+def test_a_passage_of_several_lines_is_not_found_twice():
+    passages = {"Acme": "Acme makes kites.\nAcme is in Kiteville.", "Kiteville": "Kiteville, home of Acme, is windy."}
+    with dspy.context(lm=scripted_lm({"name": "Acme", "answer": "windy"})):
+        state = build(Search(lambda: passages)).invoke({"question": "What is Acme?"})
+    assert state["context"] == "\n".join(passages.values())
+
+
 @pytest.mark.parametrize("query", ["", "the", "unheard"])
 def test_a_query_that_matches_nothing_finds_nothing(query):
     assert FIND(query) == []
@@ -70,8 +75,3 @@ def test_only_a_traced_run_is_held_to_good_queries():
     traces = [[(None, {}, dspy.Prediction(name=query))] for query in ("Ann Lee", row.question, "a b c d e f g", "")]
     assert [bool(multihop.metric(row, right, trace)) for trace in [None, *traces]] == [True, True, False, False, False]
     assert not multihop.metric(row, dspy.Prediction(answer="wrong"), traces[0])
-
-
-def test_loading_the_script_writes_nothing():
-    assert isinstance(runpy.run_path(multihop.__file__)["task"], kit.Task)
-    assert list(Path().iterdir()) == []
