@@ -53,9 +53,11 @@ def build(
         return {"owner": owner, "inbox_key": key, "event": event, "status": RUNNING if event else "nothing new"}
 
     def decide(state: State, store: BaseStore) -> State:
+        # The event waits in the inbox for tomorrow. Left on the thread too, it would be handled twice.
+        put_off = State(status=BUDGET_SPENT, event="")
         memory = Memory.read(store, state["owner"], today())
         if (allowed := min(MOST_CALLS_A_WAKING, daily_calls - memory.calls)) <= 0:
-            return {"status": BUDGET_SPENT}
+            return put_off
         # Charged first and refunded after, so that a worker which dies in between cannot overspend.
         memory.calls += allowed
         memory.write(store, state["owner"])
@@ -63,15 +65,16 @@ def build(
             with (budget := kit.Budget(calls=allowed)):
                 return {"action": decider(notes=memory.notes, event=state["event"]).action}
         except BudgetExceeded:
-            return {"status": BUDGET_SPENT}
+            return put_off
         finally:
             memory.calls -= int(budget.remaining()["calls"] or 0)
             memory.write(store, state["owner"])
 
     def after_deciding(state: State) -> str:
         if state["status"] == BUDGET_SPENT:
-            return END  # The event waits in the inbox for tomorrow.
-        return "act" if state["status"] == RUNNING and state["action"] == "notify" else "remember"
+            return END
+        # An event that the model could not judge goes to the owner, since it is about to leave the inbox.
+        return "remember" if state["status"] == RUNNING and state["action"] == "sleep" else "act"
 
     def act(state: State) -> State:
         return {"status": "not notified" if isinstance(notify(state["event"]), Failure) else "notified"}
