@@ -11,10 +11,11 @@ from typing import Any, get_args
 import dspy
 
 import kit
+from evals.splits import cut
 from graphs.agent import build
 from kit.bridge.outcome import outcome_of
 from programs.agent import transcript
-from programs.inventory import PLAYERS, STARTING_COUNT, TOOLS, Item, World
+from programs.inventory import PLAYERS, STARTING_COUNT, TOOLS, Item, World, load_skill
 
 TRAIN, VAL, TEST = 24, 12, 12
 SENDER = "Knight"
@@ -28,7 +29,7 @@ def row(request: str, count: int, item: str, recipient: str, skill: str = "") ->
     """`moved` is what should change in the database. `solution` is a right run, step by step."""
     possible = count <= STARTING_COUNT
     said = f"Sent {count} {item} to {recipient}." if possible else f"You have only {STARTING_COUNT} {item}."
-    solution = [{"tool": "load_skill", "args": {"name": skill}, "result": TOOLS[-1](skill)}] if skill else []
+    solution = [{"tool": "load_skill", "args": {"name": skill}, "result": load_skill(skill)}] if skill else []
     solution += [
         {
             "tool": "transfer",
@@ -61,14 +62,14 @@ def with_demo(labels: dict[str, Any], rng: random.Random) -> dict[str, Any]:
     return labels | {"steps": transcript(solution[:turn]), "calls": {"tool_calls": [call]}}
 
 
-def changes(example: dspy.Example, prediction: dspy.Prediction) -> dict[str, int]:
+def changes(prediction: dspy.Prediction) -> dict[str, int]:
     holdings = outcome_of(prediction).context["world"].holdings()
     return {f"{who}'s {item}": n - STARTING_COUNT for (who, item), n in holdings.items() if n != STARTING_COUNT}
 
 
 def metric(example: dspy.Example, prediction: dspy.Prediction, trace: Any = None) -> dspy.Prediction:
     """The database changed as asked, and the agent then stopped by itself."""
-    moved = changes(example, prediction)
+    moved = changes(prediction)
     feedback = f"It ended as {prediction.status!r} and changed {moved}. It should change {example.moved}, then submit."
     return dspy.Prediction(score=moved == example.moved and prediction.status == "done", feedback=feedback)
 
@@ -79,10 +80,8 @@ graph = build(TOOLS, max_turns=4, checkpointer=kit.checkpointer(".kit/threads.db
 task = kit.Task(
     graph=graph,
     metric=metric,
-    train=rows[:TRAIN],
-    val=rows[TRAIN:-TEST],
-    test=rows[-TEST:],
     lm=kit.lm("local", max_tokens=64),
     config={"configurable": {"sender": SENDER, "world": World(".kit/inventory.db")}},
     context=lambda inputs: {"world": World()},  # Each evaluated row gets a world of its own.
+    **cut(rows, TRAIN, VAL),
 )

@@ -9,16 +9,14 @@ import argparse
 import asyncio
 import random
 from datetime import timedelta
-from pathlib import Path
 
 import dspy
 
 import kit
+from evals.outbox import deliver
 from graphs.heartbeat import build
 from graphs.store import FileStore
 from kit.bridge.outcome import outcome_of
-from kit.evaluation.export import append_rows
-from kit.runtime.tools import effect_key
 from programs.heartbeat import post
 
 THINGS = ["backup", "payroll run", "nightly build", "data export", "mail sync", "price import", "audit", "deploy"]
@@ -26,11 +24,6 @@ EVENTS = {
     "notify": ["The {} failed.", "The {} is due in an hour and has not begun.", "The {} is stuck and needs a restart."],
     "sleep": ["The {} finished.", "The {} began on time.", "The {} passed all of its checks."],
 }
-
-
-def tell(text: str) -> str:
-    append_rows(Path(".kit/outbox.jsonl"), [{"key": effect_key(), "text": text}])
-    return text
 
 
 def rows(things: list[str]) -> list[dspy.Example]:
@@ -49,7 +42,7 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> bool:
 
 
 store = FileStore(".kit/heartbeat.db")
-graph = build(tell, store, checkpointer=kit.checkpointer(".kit/threads.db"))
+graph = build(deliver, store, checkpointer=kit.checkpointer(".kit/threads.db"))
 task = kit.Task(graph=graph, metric=metric, train=rows(THINGS[:3]), val=rows(THINGS[3:5]), test=rows(THINGS[5:]))
 
 

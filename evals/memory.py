@@ -14,6 +14,7 @@ from langgraph.store.base import BaseStore
 from langgraph.store.sqlite import SqliteStore
 
 import kit
+from evals.splits import cut
 from graphs.memory import State, build
 from programs.claims import consolidate
 from programs.memory import Line
@@ -84,11 +85,4 @@ graph = builder.compile(store=SqliteStore(sqlite3.connect(":memory:", check_same
 
 things = random.Random(0).sample(THINGS, TRAIN + VAL + TEST)
 rows = kit.examples([scene(number, thing) for number, thing in enumerate(things)], inputs="lines")
-task = kit.Task(
-    graph=graph,
-    metric=metric,
-    train=rows[:TRAIN],
-    val=rows[TRAIN:-TEST],
-    test=rows[-TEST:],
-    lm=kit.lm("local", max_tokens=48),
-)
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **cut(rows, TRAIN, VAL))

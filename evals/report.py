@@ -4,17 +4,16 @@ kit worker evals/report.py --temporal ADDRESS serves it as a workflow. Sent repo
 """
 
 import random
-from pathlib import Path
 
 import dspy
 from langgraph.runtime import get_runtime
 
 import kit
 from evals.encyclopedia import PRODUCTS, generate
+from evals.outbox import deliver
+from evals.splits import cut
 from graphs.report import build
 from kit.bridge.outcome import outcome_of
-from kit.evaluation.export import append_rows
-from kit.runtime.tools import effect_key
 
 TRAIN, VAL, TEST = 16, 12, 20
 REQUESTS = ["Compare {} with {}.", "Brief me on {} and {}.", "How does {} differ from {}?"]
@@ -34,11 +33,6 @@ def live(query: str) -> str:
 def archived(query: str) -> str:
     """An older, shorter entry."""
     return companies.get(query.strip(" ."), f"Nothing was found on {query}.").partition(" It was")[0]
-
-
-def deliver(text: str) -> str:
-    append_rows(Path(".kit/outbox.jsonl"), [{"key": effect_key(), "text": text}])
-    return text
 
 
 def labelled(number: int, first: str, second: str) -> dict[str, object]:
@@ -62,11 +56,4 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
 names = list(companies)
 rows = kit.examples([labelled(n, *names[2 * n : 2 * n + 2]) for n in range(len(names) // 2)], inputs="request")
 graph = build(live, archived, deliver, checkpointer=kit.checkpointer(".kit/threads.db"))
-task = kit.Task(
-    graph=graph,
-    metric=metric,
-    train=rows[:TRAIN],
-    val=rows[TRAIN:-TEST],
-    test=rows[-TEST:],
-    lm=kit.lm("local", max_tokens=48),
-)
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **cut(rows, TRAIN, VAL))

@@ -7,6 +7,7 @@ from typing import Any
 import dspy
 
 import kit
+from evals.splits import cut
 from graphs.roleplay import build
 from programs.roleplay import cast, exchange
 
@@ -37,11 +38,4 @@ numbers = random.Random(0).sample(list(product(range(2, 10), repeat=3)), TRAIN +
 rows = kit.examples([problem(a, b, c, number % 3) for number, (a, b, c) in enumerate(numbers)], inputs="task")
 graph = build(instructor, solver, max_turns=3)
 metric = kit.graders.numeric("solution", "answer")
-task = kit.Task(
-    graph=graph,
-    metric=metric,
-    train=rows[:TRAIN],
-    val=rows[TRAIN:-TEST],
-    test=rows[-TEST:],
-    lm=kit.lm("local", max_tokens=48),
-)
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **cut(rows, TRAIN, VAL))

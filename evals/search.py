@@ -11,6 +11,7 @@ from langchain_core.messages import convert_to_messages
 
 import kit
 from evals.encyclopedia import generate
+from evals.splits import cut
 from graphs.search import build
 from programs.conversation import recent
 from programs.search import Search
@@ -29,8 +30,6 @@ KINDS = [
 ]
 
 book = generate(companies=TRAIN + VAL + TEST).passages
-companies: dict[str, str] = {}
-people: dict[str, str] = {}
 
 
 def row(number: int, facts: dict[str, str]) -> dict[str, Any]:
@@ -41,12 +40,11 @@ def row(number: int, facts: dict[str, str]) -> dict[str, Any]:
     labels["question"] = question.format(**facts)
     if asked is None:
         return labels | {"guess": "I do not know."}
-    companies[facts["company"]], people[facts["founder"]] = book[facts["company"]], book[facts["founder"]]
     return labels | {"passages": book[facts[about]], "answer": facts[asked]}
 
 
 def metric(example: dspy.Example, prediction: dspy.Prediction) -> Any:
-    """The right answer, citing the passage that holds it. If there is none, the reply must say so and cite nothing."""
+    """The right answer, citing the passage that holds it. If there is none, the reply must say so."""
     reply = prediction.messages[-1].text
     if example.get("answer") is None:
         return dspy.Prediction(score=reply.startswith("Nothing found"), feedback=f"No source covers this: {reply}")
@@ -58,13 +56,8 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> Any:
 firms = [match.groupdict() for text in book.values() if (match := COMPANY.match(text))]
 everything = [firm | next(PERSON.finditer(book[firm["founder"]])).groupdict() for firm in firms]
 rows = kit.examples([row(*pair) for pair in enumerate(everything)], inputs=["messages", "question"])
+known = [facts for facts, labels in zip(everything, rows, strict=True) if "answer" in labels]
+companies, people = ({facts[key]: book[facts[key]] for facts in known} for key in ("company", "founder"))
 sources = {"companies": Search(lambda: companies), "people": Search(lambda: people)}
 graph = build(sources, checkpointer=kit.checkpointer(".kit/threads.db"))
-task = kit.Task(
-    graph=graph,
-    metric=metric,
-    train=rows[:TRAIN],
-    val=rows[TRAIN:-TEST],
-    test=rows[-TEST:],
-    lm=kit.lm("local", max_tokens=24),
-)
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=24), **cut(rows, TRAIN, VAL))

@@ -7,6 +7,7 @@ import dspy
 
 import kit
 from evals.functions import failed_test, generate
+from evals.splits import cut
 from graphs.team import build
 from programs.team import STOP_WORD
 
@@ -35,8 +36,6 @@ task = kit.Task(
     graph=graph,
     metric=metric,
     on_interrupt=lambda request: STOP_WORD,
-    train=rows[:TRAIN],
-    val=rows[TRAIN:-TEST],
-    test=rows[-TEST:],
     lm=kit.lm("local", max_tokens=96),
+    **cut(rows, TRAIN, VAL),
 )

@@ -10,20 +10,14 @@ from typing import Any
 import dspy
 
 import kit
+from evals.outbox import deliver
 from evals.ticket_texts import TICKETS
 from graphs.tickets import build
 from kit.bridge.outcome import outcome_of
-from kit.evaluation.export import append_rows
-from kit.runtime.tools import effect_key
 from programs.ticket_rules import NO_OBJECTION, POLICIES, URGENT
 
 PER_CATEGORY = {"train": slice(0, 5), "val": slice(5, 8), "test": slice(8, 12)}
 PERIOD = re.compile(r"\d+ (?:day|hour)")
-
-
-def deliver(text: str) -> str:
-    append_rows(".kit/outbox.jsonl", [{"key": effect_key(), "text": text}])
-    return text
 
 
 def labelled(ticket: str, category: str, number: int) -> dict[str, str]:

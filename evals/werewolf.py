@@ -8,6 +8,7 @@ import random
 import dspy
 
 import kit
+from evals.splits import cut
 from graphs.werewolf import build
 from programs.werewolf import Player, Seat
 
@@ -34,11 +35,4 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
 
 rows = kit.examples([{"seed": seed} for seed in range(TRAIN + VAL + TEST)], inputs="seed")
 graph = build({"wolf": ByLot(), "seer": Player("seer"), "villager": Player("villager")})
-task = kit.Task(
-    graph=graph,
-    metric=metric,
-    train=rows[:TRAIN],
-    val=rows[TRAIN:-TEST],
-    test=rows[-TEST:],
-    lm=kit.lm("local", max_tokens=48),
-)
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **cut(rows, TRAIN, VAL))

@@ -3,12 +3,11 @@
 import random
 from typing import Any
 
-import dspy
-
 import kit
+from evals.splits import cut
 from programs.calculator import calculate
 
-SIZES = {"train": 24, "val": 12, "test": 12}
+TRAIN, VAL, TEST = 24, 12, 12
 THINGS = ["apples", "books", "candles", "eggs", "marbles", "pencils", "stamps", "tickets"]
 # A question, then each step in words and as a calculation, in which #1 is the result of the first.
 KINDS = [
@@ -43,11 +42,10 @@ def problem(number: int, rng: random.Random) -> dict[str, Any]:
     return {"question": question.format(**values), "answer": calculate.function(expression), **labels}
 
 
-def splits(seed: int = 1) -> dict[str, Any]:
-    rng = random.Random(seed)
+def splits() -> dict[str, Any]:
+    rng = random.Random(1)
     distinct: dict[str, dict[str, Any]] = {}
-    while len(distinct) < sum(SIZES.values()):
+    while len(distinct) < TRAIN + VAL + TEST:
         row = problem(len(distinct), rng)
         distinct[row["question"]] = row
-    rows: list[dspy.Example] = kit.examples(distinct.values(), inputs="question")
-    return {name: [rows.pop(0) for _ in range(size)] for name, size in SIZES.items()}
+    return cut(kit.examples(distinct.values(), inputs="question"), TRAIN, VAL)

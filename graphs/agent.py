@@ -38,10 +38,9 @@ def build(tools: Sequence[Tool], *, max_turns: int = 6, checkpointer: Any = None
     def use_tools(state: State) -> State:
         taken = run_tools(offered, state["calls"])
         steps = state["steps"] + taken
-        if answers := [
-            step["result"] for step in taken if step["tool"] == "submit" and isinstance(step["result"], str)
-        ]:
-            return {"steps": steps, "answer": answers[0], "status": "done"}
+        for step in taken:
+            if step["tool"] == "submit" and isinstance(step["result"], str):  # A refused call's result is a dict.
+                return {"steps": steps, "answer": step["result"], "status": "done"}
         stops = {
             "no tool called": not taken,
             "stuck": stuck(steps),

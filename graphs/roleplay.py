@@ -40,9 +40,8 @@ def build(
         chat = [*state["chat"], *exchange(state["instruction"], solution)]
         return {"solution": solution, "chat": chat, "turns": state["turns"] + 1}
 
-    builder = (
-        StateGraph(State).add_node(brief).add_node("instruct", guarded(instruct)).add_node("solve", guarded(solve))
-    )
+    builder = StateGraph(State).add_node(brief)
+    builder.add_node("instruct", guarded(instruct)).add_node("solve", guarded(solve))
     builder.add_edge(START, "brief").add_edge("brief", "instruct")
     builder.add_conditional_edges("instruct", proceed, {"next": "solve", "exit": END})
     builder.add_conditional_edges("solve", proceed, {"next": "instruct", "exit": END})

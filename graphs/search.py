@@ -54,10 +54,9 @@ def build(sources: Mapping[str, Callable[[str], list[str]]], *, checkpointer: An
         if status == RUNNING:
             failed = [name for name in sources if state["found"][name] is None]
             status = "answered" if state["sources"] else "search failed" if failed else "nothing found"
-            text = (
-                state["answer"] if state["sources"] else f"{status.capitalize()}, so I am guessing: {state['answer']}"
-            )
-            text += "".join(f"\nSource {line}" for line in [*state["sources"], *(f"{n}: unavailable" for n in failed)])
+            warning = "" if state["sources"] else f"{status.capitalize()}, so I am guessing: "
+            cited = [*state["sources"], *(f"{name}: unavailable" for name in failed)]
+            text = "\nSource ".join([warning + state["answer"], *cited])
         return {"status": status, "messages": [("user", state["question"]), ("assistant", text)]}
 
     builder = StateGraph(State).add_node(listen).add_node("understand", guarded(kit.node(dspy.Predict(Understand))))

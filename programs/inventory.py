@@ -85,4 +85,5 @@ def transfer(
     return world.transfer(effect_key(), sender, recipient.title(), item, count)
 
 
-TOOLS = [transfer, inventory, Skills(Path(__file__).parent / "skills").tool]
+load_skill = Skills(Path(__file__).parent / "skills").tool
+TOOLS = [transfer, inventory, load_skill]

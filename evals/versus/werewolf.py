@@ -25,10 +25,11 @@ class Table:
     """A game in plain code. The moderator's rules say what to send and on which channel; the mini says who gets it."""
 
     def __init__(self, players: Mapping[str, Any], seed: int) -> None:
-        self.players, self.game = players, dict[str, Any](seed=seed)
-        dealt = deal({"seed": seed})
+        self.players = players
+        self.game: Any = {}
+        dealt: Any = deal({"seed": seed})
         self.hub = conversation.Hub(dealt["alive"])
-        self.hub.open(PACK, living(dealt, "wolf"))  # type: ignore[arg-type]
+        self.hub.open(PACK, living(dealt, "wolf"))
         self.announce(dealt)
 
     def play(self) -> str:
@@ -50,17 +51,17 @@ class Table:
         self.game |= update | {"messages": []}
 
     def talk(self, channel: str, *roles: str) -> None:
-        for name in living(self.game, *roles):  # type: ignore[arg-type]
+        for name in living(self.game, *roles):
             if text := self.move("speak", name, self.hub.inboxes[name]):
                 self.hub.send(name, channel, " ".join(text.split()))
 
     def poll(self, *roles: str) -> Any:
-        voters = living(self.game, *roles)  # type: ignore[arg-type]
+        voters = living(self.game, *roles)
         ballots = self.hub.fan_out(voters, lambda name, inbox: self.move("vote", name, inbox), lambda name: None)
         return self.game | {"ballots": ballots, "messages": self.hub.log}
 
     def move(self, kind: str, name: str, inbox: list[conversation.Message]) -> str | None:
-        given = seat(self.game, name)  # type: ignore[arg-type]
+        given = seat(self.game, name)
         given["heard"] = lines(inbox)
         return or_pass(getattr(self.players[given["role"]], kind), given)
 
