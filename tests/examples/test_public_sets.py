@@ -10,6 +10,7 @@ import pytest
 import kit
 from kit.testing import scripted_lm
 
+EVALS = Path(__file__).parents[2] / "evals"
 SQUAD = {"context": "Ann keeps bees.", "qas": [{"question": "Who?", "answers": [{"text": "Ann"}, {"text": "she"}]}]}
 SETS = {
     "snips": ({"test.csv": "text,intent\nPlay a song,PlayMusic"}, {"intent": "PlayMusic"}),
@@ -39,7 +40,7 @@ def test_the_script_scores_a_right_reply(name, monkeypatch):
     for file, content in files.items():
         Path(name, file).write_text(content)
     monkeypatch.setenv("KIT_DATA", ".")
-    script = runpy.run_module(f"evals.{name}")
+    script = runpy.run_path(EVALS / f"{name}.py")
     with dspy.context(lm=scripted_lm(reply)):
         assert kit.evaluate(script["task"].graph, script["task"].metric, script["read"]("test")).score == 1
 
@@ -49,4 +50,4 @@ def test_the_script_scores_a_right_reply(name, monkeypatch):
 def test_missing_data_says_what_to_set(name, folder, monkeypatch):
     monkeypatch.setenv("KIT_DATA", folder)
     with pytest.raises(kit.KitError, match=f"Set KIT_DATA to the folder that holds {name}/"):
-        runpy.run_module(f"evals.{name}")["read"]("test")
+        runpy.run_path(EVALS / f"{name}.py")["read"]("test")
