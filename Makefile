@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test lint
+.PHONY: demo figures install test lint
 
 demo: install
 	$(BIN)/kit compile evals/multihop.py
+
+figures: install
+	$(BIN)/python -m benchmarks $(ARGS)
 
 install: .venv/installed
 

@@ -3,8 +3,9 @@
 python -m benchmarks.scale
 """
 
+import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,15 @@ import mlflow
 from langgraph.graph import START, StateGraph
 
 import kit
-from benchmarks.overhead import State, build, cpu
+from benchmarks import overhead
+from benchmarks.overhead import State, build
 from kit import tracking
 from kit.testing import scripted_lm
+
+
+def cpu(work: Callable[[], Any]) -> float:
+    gc.collect()  # Or one step would pay for the garbage of those before it.
+    return overhead.cpu(work)
 
 
 def metric(example: dspy.Example, prediction: dspy.Prediction, trace: Any = None) -> bool:

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from kit.evaluation import graders as graders
     from kit.evaluation.comparison import compare as compare
     from kit.evaluation.data import examples as examples
+    from kit.evaluation.evaluate import aevaluate as aevaluate
     from kit.evaluation.evaluate import evaluate as evaluate
     from kit.evaluation.task import Task as Task
     from kit.models.budget import Budget as Budget
     from kit.models.factory import lm as lm
+    from kit.optimize.compile import acompile as acompile
     from kit.optimize.compile import compile as compile
     from kit.optimize.race import Race as Race
     from kit.runtime.checkpoints import checkpointer as checkpointer
@@ -30,6 +32,8 @@ _HOMES = {
     "Messages": "kit.runtime.messages",
     "Race": "kit.optimize.race",
     "Task": "kit.evaluation.task",
+    "acompile": "kit.optimize.compile",
+    "aevaluate": "kit.evaluation.evaluate",
     "checkpointer": "kit.runtime.checkpoints",
     "compare": "kit.evaluation.comparison",
     "compile": "kit.optimize.compile",

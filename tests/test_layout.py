@@ -43,6 +43,14 @@ def test_only_tracking_imports_mlflow():
     assert all(found.startswith("kit/tracking/") for found in offenders("kit", ["mlflow"]))
 
 
+def test_private_names_are_imported_only_where_a_test_watches_them():
+    def is_private(name):
+        return not name.startswith("kit.") and any(re.match("_[^_]", part) for part in name.split("."))
+
+    outside = [(file, name) for file, name in imports("kit") if "private" not in (file.stem, *file.parts[-3:])]
+    assert not [f"{file.relative_to(ROOT)}: {name}" for file, name in outside if is_private(name)]
+
+
 def test_importing_has_no_side_effects():
     code = """
 import os, threading, dspy

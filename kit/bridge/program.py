@@ -105,6 +105,11 @@ class GraphProgram(dspy.Module):
         stand_ins = self.binding.stand_ins
         return [(slot, stand_ins[slot.name]) for slot in self.binding.catalog.slots if slot.name in stand_ins]
 
+    @property
+    def state_keys(self) -> list[str]:
+        """The keys that the graph declares. A functional graph, or one whose state is a plain dict, has none."""
+        return [key for key in self.source.stream_channels_list if not key.startswith("__")]
+
     def saved(self) -> SavedProgram:
         return SavedProgram(
             nodes=[path for path in self.binding.functions if START not in path],
@@ -213,7 +218,7 @@ def _as_graph(subject: Any) -> Pregel:
     if isinstance(subject, Pregel):
         return subject
     if isinstance(subject, StateGraph):
-        raise KitError("This StateGraph is not compiled yet. Pass `builder.compile()`.")
+        raise KitError("This StateGraph is not compiled yet. Give the graph that `builder.compile()` returns.")
     if not isinstance(subject, dspy.Module):
         raise KitError(f"Expected a compiled LangGraph graph or a DSPy module, not {type(subject).__name__}.")
 

@@ -19,10 +19,10 @@ from pydantic import BaseModel
 from kit.bridge.binding import Binding, Scope, active, watching_for_escapes
 from kit.bridge.isolation import sandboxed
 from kit.bridge.journal import Journal
-from kit.bridge.loop import wait_for
 from kit.bridge.outcome import Outcome
 from kit.errors import Halt, KitError
 from kit.private.dspy.predictors import attach
+from kit.runtime.loop import wait_for_users
 from kit.runtime.rehearsal import ToolCall, rehearsal
 
 MAX_STEPS = 200
@@ -56,7 +56,7 @@ class Run:
 
     def finish(self, on_event_loop: bool) -> dspy.Prediction:
         if on_event_loop:
-            return wait_for(self.afinish())
+            return wait_for_users(self.afinish())
         with self._isolated() as options:
             for payload in self._payloads():
                 for mode, chunk in self.graph.stream(payload, **options):

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from kit.cli import options, output
+from kit.evaluation.task import Task
+from kit.sources import split_target
 
 OPTIMIZERS = ("race", "labeled", "bootstrap", "random-search", "mipro", "gepa", "simba")
 
@@ -69,20 +71,26 @@ def run(args: argparse.Namespace) -> int:
                 fleet.leave_unfinished()
     except _Estimated:
         return 0
-    result.program.save(out)
-    extras = {"program": str(out)}
-    if args.log_model:
-        from kit.sources import split_target
-        from kit.tracking import log_model
+    found_nothing = not result.changed or (result.comparison is not None and result.comparison.verdict == "worse")
+    if found_nothing and out.exists():
+        saved, ending = {}, f"Kept {out} as it was, because this compile found nothing better."
+    else:
+        result.program.save(out)
+        saved = {"program": str(out)}
+        if args.log_model:
+            saved["model"] = _log_model(args, task, out, result.run_id)
+        ending = f"Saved {' and '.join(saved.values())}."
+    output.show(f"{result}\n\n{ending} See the run with: kit ui", result.to_dict() | {"program": None} | saved)
+    return 0 if result.complete and (result.changed or not result.stopped) else 1
 
-        file, variable = split_target(args.task)
-        model = args.lm or (task.lm if isinstance(task.lm, str) else None)
-        model = f"{model}@{args.base_url}" if model and args.base_url else model
-        extras["model"] = log_model(f"{file}:{variable or 'task'}", out, lm=model, run_id=result.run_id)
-    output.show(
-        f"{result}\n\nSaved {' and '.join(extras.values())}. See the run with: kit ui", result.to_dict() | extras
-    )
-    return 0 if result.complete else 1
+
+def _log_model(args: argparse.Namespace, task: Task, program: Path, run_id: str | None) -> str:
+    from kit.tracking import log_model
+
+    file, variable = split_target(args.task)
+    model = args.lm or (task.lm if isinstance(task.lm, str) else None)
+    model = f"{model}@{args.base_url}" if model and args.base_url else model
+    return log_model(f"{file}:{variable or 'task'}", program, lm=model, run_id=run_id)
 
 
 def _stop_at(estimate: Any) -> None:

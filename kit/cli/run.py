@@ -76,13 +76,13 @@ def state_settings(given: list[str], threads: "Threads") -> dict[str, Any]:
 def open_threads(args: argparse.Namespace, task: "Task") -> "Threads":
     from langgraph.pregel import Pregel
 
-    from kit.runtime.threads import Threads
+    from kit.runtime.threads import Threads, text_fields
 
     program = options.program(args, task)
     graph = program.graph if args.program or program.slots else program.source
     graph = task.graph if isinstance(task.graph, Pregel) and not args.program else graph
     args.runs_tuned = "kit_program" in (graph.config or {}).get("metadata", {})
-    context = settings(args.context) or task.context
+    context = settings(args.context, text_fields(graph.context_schema)) or task.context
     if callable(context):
         context = None  # It makes a context for a row of the evaluation data, and a live thread has no row.
     return Threads(graph, args.db, config=task.config, context=context)

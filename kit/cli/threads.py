@@ -184,7 +184,7 @@ def _prune(args: argparse.Namespace, threads: "Threads") -> int:
     """drop history, keeping what each thread needs to go on"""
     if bool(args.thread) == (args.older_than is not None):
         raise KitError("Name the threads to prune, or give --older-than DAYS (0 for all), but not both.")
-    chosen, others = args.thread, []
+    chosen, others = args.thread, list[str]()
     if not chosen:
         now, age = datetime.now(UTC), timedelta(days=min(args.older_than, timedelta.max.days))
         for thread in threads.list("done" if args.delete else None):

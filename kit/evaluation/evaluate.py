@@ -14,15 +14,17 @@ from kit.bridge.discovery import THREAD_MEND, inputs_of
 from kit.bridge.program import GraphProgram, as_program
 from kit.errors import Halt, KitError, halts_as_errors
 from kit.evaluation.graders import check_labels
+from kit.evaluation.graders.base import unknown_field
 from kit.evaluation.logbook import log_report, repeatable
-from kit.evaluation.metric import Metric
+from kit.evaluation.metric import Metric, MetricError
 from kit.evaluation.report import Report
 from kit.evaluation.rows import Row, data_hash
 from kit.evaluation.runner import Checks, Job, Runner
 from kit.models.budget import Budget, BudgetExceeded
 from kit.models.meter import meter
-from kit.models.patience import ModelUnavailable
+from kit.models.patience import ModelUnavailable, cancelled_on_exit
 from kit.private.dspy.predictors import attach
+from kit.runtime.loop import on_this_loop
 
 OUTAGES_IN_A_ROW = 3
 
@@ -56,6 +58,7 @@ def evaluate(
     check_counts(trials=trials, workers=workers)
     is_module = isinstance(subject, dspy.Module) and not isinstance(subject, GraphProgram)
     program = subject if is_module else as_program(subject, on_interrupt=on_interrupt, **options)
+    check_fields(metric, program)
     _check_steps(program, checks)
     runner = Runner(metric, workers, checks, keep_calls, bool(options.get("allow_effects")))
     params = repeatable(program, metric) | {"data_hash": data_hash(rows), "rows": len(rows), "trials": trials}
@@ -65,6 +68,12 @@ def evaluate(
         report.run_id = run.id
         log_report(run, report)
     return report
+
+
+async def aevaluate(subject: Any, metric: Metric, examples: Iterable[dspy.Example], **options: Any) -> Report:
+    """`evaluate` for async code. It leaves the running loop free, and runs async nodes and metrics on it."""
+    with cancelled_on_exit():
+        return await on_this_loop(lambda: evaluate(subject, metric, examples, **options))
 
 
 def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:
@@ -82,6 +91,15 @@ def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, int) or count < 1):
             raise KitError(f"`{name}` must be a whole number of at least 1, not {count!r}.")
+
+
+def check_fields(metric: Metric, program: dspy.Module) -> None:
+    """Refuse, before any model call, a grader that reads a key which the graph's state does not declare."""
+    keys = program.state_keys if isinstance(program, GraphProgram) else None
+    if keys and (field := unknown_field(metric, keys)):
+        raise MetricError(
+            f"The metric reads {field!r}, but the graph's state has: {', '.join(keys)}. Name one of those."
+        )
 
 
 def _check_steps(program: dspy.Module, checks: Checks | None) -> None:
@@ -114,7 +132,7 @@ def _score(runner: Runner, program: dspy.Module, examples: list[dspy.Example], t
         except KeyboardInterrupt:
             stopped = Interrupted()
     rows = [_merged(runs[index]) for index in sorted(runs) if len(runs[index]) == trials]
-    return Report(rows, len(examples), spent.usage, stopped, _notes(program))
+    return Report(rows, len(examples), spent.usage, stopped, [*_notes(program), *_never_set(runner.metric, rows)])
 
 
 def _reason(halt: Halt) -> KitError:
@@ -152,3 +170,10 @@ def _notes(program: dspy.Module) -> list[str]:
         f"The predictor {fields} ran in a raw thread, so it kept its own prompt. {THREAD_MEND}"
         for fields in sorted(escaped)
     ]
+
+
+def _never_set(metric: Metric | None, rows: list[Row]) -> list[str]:
+    keys = dict.fromkeys(key for row in rows if row.prediction is not None for key in row.prediction)
+    if metric and keys and (field := unknown_field(metric, keys)):
+        return [f"No run set {field!r}, which the metric reads. They set: {', '.join(keys)}."]
+    return []

@@ -47,6 +47,7 @@ def log_report(run: tracking.Run, report: Report) -> None:
     if report.trials > 1:
         metrics |= {"pass_at_k": report.pass_at_k.score, "pass_all_k": report.pass_all_k.score}
     run.metrics(metrics)
+    run.describe(f"**Score:** {report.headline()}")
     run.text(ARTIFACT, record(report))
     run.table("rows.json", report.table())
     run.figure("rows.png", lambda figure: _draw(figure, report))

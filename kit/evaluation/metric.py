@@ -1,6 +1,5 @@
 """One way to call every kind of DSPy metric, and one metric for every optimizer's calling convention."""
 
-import asyncio
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ import dspy
 import numpy
 
 from kit.errors import Halt, KitError
+from kit.runtime.loop import wait_for_users
 
 Metric = Callable[..., Any] | Mapping[str, "Metric"]
 
@@ -73,7 +73,7 @@ def grade(
         args, kwargs = _arguments(metric, trace, pred_name, pred_trace)
         value = metric(example, prediction, *args, **kwargs)
         if inspect.iscoroutine(value):
-            value = asyncio.run(value)
+            value = wait_for_users(value)
     except MetricError:
         raise
     except Exception as error:

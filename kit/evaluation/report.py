@@ -106,7 +106,7 @@ class Report:
         redactor = Redactor()
         for run in self._runs():
             total = run.usage.total
-            record = {"row": run.index, "trial": run.trial, "score": run.score}
+            record: dict[str, Any] = {"row": run.index, "trial": run.trial, "score": run.score}
             record |= {f"score.{name}": score for name, score in run.parts.items()}
             record |= {f"example.{name}": value for name, value in run.example.items()}
             record |= {f"output.{name}": value for name, value in run.outputs.items()}
@@ -164,7 +164,8 @@ class Report:
     __repr__ = __str__
 
     def headline(self) -> str:
-        rows = f"{len(self.rows)} rows" if self.complete else f"{len(self.rows)} of {self.planned} rows, INCOMPLETE"
+        planned = f"{self.planned} row{'' if self.planned == 1 else 's'}"
+        rows = planned if self.complete else f"{len(self.rows)} of {planned}, INCOMPLETE"
         return (
             f"unknown, on {rows}" if self.score is None else f"{wording.Estimate(self.score, self.interval)} on {rows}"
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -59,8 +60,8 @@ class Row:
 
 
 def cause_of(error: str) -> str:
-    """The error's first line, by which errors are counted."""
-    return error.partition("\n")[0][:160]
+    """The error's first line, by which errors are counted, without the addresses of objects."""
+    return re.sub(r" at 0x[0-9a-f]+", "", error.partition("\n")[0])[:160]
 
 
 def digest(value: Any) -> str:

@@ -167,4 +167,4 @@ def first_wrong_step(checks: Checks, example: dspy.Example, outcome: Outcome) ->
 
 def _could_set(program: dspy.Module, field: str) -> bool:
     """Whether another branch might have set a field, which tells a wrong answer from a typo in the metric."""
-    return isinstance(program, GraphProgram) and field in program.source.stream_channels_list
+    return isinstance(program, GraphProgram) and field in program.state_keys

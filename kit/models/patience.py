@@ -57,8 +57,20 @@ def supervised(keep_calls: bool = False) -> Iterator[Supervision]:
         current.stop.set()
 
 
+@contextmanager
+def cancelled_on_exit() -> Iterator[None]:
+    """Stop the rows that other threads still run for this block, when it ends."""
+    cancelled = threading.Event()
+    try:
+        with dspy.context(kit_cancelled=cancelled):
+            yield
+    finally:
+        cancelled.set()
+
+
 def halt_if_stopped() -> None:
-    if (current := supervision()) and current.stop.is_set():
+    current, cancelled = supervision(), dspy.settings.get("kit_cancelled")
+    if (current and current.stop.is_set()) or (cancelled and cancelled.is_set()):
         raise Halt(Stopped("The run was stopped."))
 
 

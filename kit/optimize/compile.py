@@ -13,7 +13,7 @@ from kit.bridge.discovery import THREAD_MEND, nothing_found
 from kit.bridge.program import GraphProgram, as_program
 from kit.errors import KitError, halts_as_errors
 from kit.evaluation.comparison import compare
-from kit.evaluation.evaluate import Interrupted, check_counts, evaluate
+from kit.evaluation.evaluate import Interrupted, check_counts, check_fields, evaluate
 from kit.evaluation.graders import check_labels
 from kit.evaluation.logbook import repeatable
 from kit.evaluation.metric import Metric
@@ -23,7 +23,7 @@ from kit.evaluation.runner import Checks
 from kit.models.budget import Budget
 from kit.models.factory import suggested_workers
 from kit.models.meter import meter
-from kit.models.patience import ModelUnavailable
+from kit.models.patience import ModelUnavailable, cancelled_on_exit
 from kit.models.usage import Usage
 from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate
@@ -31,6 +31,7 @@ from kit.optimize.logbook import log_compile
 from kit.optimize.result import CompileResult, predictor_lines
 from kit.optimize.search import Search
 from kit.optimize.splits import Splits, separate
+from kit.runtime.loop import on_this_loop
 
 PROBE_BATCH = 4
 MAX_PROBE_ROWS = 32
@@ -70,6 +71,7 @@ def compile(
     for rows in splits:
         check_labels(metric, rows)
     student = as_program(graph, on_interrupt=on_interrupt, **options).reopened()
+    check_fields(metric, student)
     params = repeatable(student, metric) | {"optimizer": type(search.optimizer).__name__.strip("_"), "seed": seed}
     params |= {f"{split}_hash": data_hash(rows) for split, rows in splits._asdict().items()}
     params |= {f"{split}_rows": len(rows) for split, rows in splits._asdict().items()}
@@ -102,6 +104,12 @@ def compile(
         )
         log_compile(run, name, result, search.optimizer)
     return result
+
+
+async def acompile(graph: Any, metric: Metric, **options: Any) -> CompileResult:
+    """`compile` for async code. It leaves the running loop free, and runs async nodes and metrics on it."""
+    with cancelled_on_exit():
+        return await on_this_loop(lambda: compile(graph, metric, **options))
 
 
 def _discover(student: GraphProgram, splits: Splits, search: Search, workers: int) -> CostEstimate:

@@ -28,6 +28,9 @@ def log_compile(run: tracking.Run, name: str, result: CompileResult, optimizer: 
         metrics |= {"difference": result.comparison.difference, "difference_low": low, "difference_high": high}
         run.params({"verdict": result.comparison.verdict if result.changed else "unchanged"})
     run.metrics(metrics)
+    # The kit's own words only: an error's text would be read as Markdown.
+    lines = {name: report.headline() for name, report in (("Before", result.before), ("After", result.after)) if report}
+    run.describe("\n".join(f"- **{name}:** {text}" for name, text in (lines | {"Verdict": result.verdict}).items()))
     saved = result.program.saved()
     run.params({"tuned_program_hash": saved.fingerprint()})
     run.text("program.json", saved.text())

@@ -55,6 +55,15 @@ class CompileResult:
         """Whether the test finished. A search that a budget cut short says so in `stopped`."""
         return all(report.complete for report in (self.before, self.after) if report)
 
+    @property
+    def verdict(self) -> str:
+        """In words, for a person. For code, there is `comparison.verdict`."""
+        if not self.changed:
+            return "unchanged: the program sends the same prompts as before"
+        if self.comparison:
+            return str(self.comparison)
+        return "none: the test did not run" if self.before else "none: give a test split to measure the gain"
+
     def to_dict(self) -> dict[str, Any]:
         parts = {name: getattr(self, name) for name in ("before", "after", "comparison", "usage", "estimate")}
         plain = ("changed", "complete", "selection_score", "stopped", "notes", "run_id")
@@ -74,15 +83,7 @@ class CompileResult:
             if report:
                 crashes = f"; {report.errors} crashed: {report.causes.most_common(1)[0][0]}" if report.errors else ""
                 yield label, report.headline() + crashes
-        if not self.changed:
-            yield "verdict", "unchanged: the program sends the same prompts as before"
-        elif self.comparison:
-            yield "verdict", self.comparison
-        else:
-            yield (
-                "verdict",
-                "none: the test did not run" if self.before else "none: give a test split to measure the gain",
-            )
+        yield "verdict", self.verdict
         if self.selection_score is not None:
             yield (
                 "selection",

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import builtins
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NotRequired, Required
+from typing import Any, NotRequired, Required, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
@@ -26,11 +25,13 @@ from kit.runtime.answers import UNKNOWN_EFFECT
 from kit.runtime.checkpoints import Checkpointer, ThreadConflict, checkpointer, upkeep
 from kit.runtime.checkpoints.extract import address
 from kit.runtime.checkpoints.index import STATUSES, ThreadSummary
+from kit.runtime.loop import wait_for_users
 from kit.runtime.threads_requests import Request, choose, requests_of
 from kit.runtime.tools import settle
 
 Watcher = Callable[[tuple[str, ...], str, Any], None]
 SHORT_ID = 8
+_TEXT = (str, str | None, NotRequired[str], Required[str])
 
 
 @dataclass(frozen=True)
@@ -225,7 +226,7 @@ class Threads:
 
         with halts_as_errors():
             if needs_event_loop(self.graph):
-                asyncio.run(follow())
+                wait_for_users(follow())
             else:
                 for event in self.graph.stream(payload, **options):
                     watch(*event)
@@ -261,7 +262,12 @@ def check_keys(graph: Pregel, values: Any, *, is_input: bool = False) -> None:
 def text_keys(graph: Pregel) -> set[str]:
     """The keys of the state that are declared as text."""
     kinds = {key: getattr(channel, "typ", None) for key, channel in graph.channels.items()}
-    return {key for key, kind in kinds.items() if kind in (str, str | None, NotRequired[str], Required[str])}
+    return {key for key, kind in kinds.items() if kind in _TEXT}
+
+
+def text_fields(schema: Any) -> set[str]:
+    """The fields of a context's schema that are declared as text."""
+    return {name for name, kind in get_type_hints(schema).items() if kind in _TEXT} if schema else set()
 
 
 def _has_reducer(graph: Pregel, key: str) -> bool:

@@ -100,6 +100,12 @@ class Run:
 
             self._journal.record(partial(register, name=redact(name), instructions=storable(redact(instructions))))
 
+    def describe(self, markdown: str) -> None:
+        """The description on the run's page."""
+        if self._journal:
+            text = storable(redact(markdown))
+            self._journal.record(lambda client, run_id: client.set_tag(run_id, "mlflow.note.content", text))
+
     def fail(self) -> None:
         self.status = "FAILED"
 

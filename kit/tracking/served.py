@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import dspy
+from langgraph.checkpoint.memory import InMemorySaver
 from mlflow.pyfunc import PythonModel
 
 import kit
-from kit.errors import KitError
+from kit.errors import KitError, halts_as_errors
+from kit.private.langgraph.graphs import needs_event_loop
+from kit.runtime.checkpoints import serializer
+from kit.runtime.loop import wait_for_users
 from kit.sources import defined_in
 from kit.tracking.spans import to_json
 
@@ -39,8 +43,15 @@ class _Serving:
         return self._run(model_input)
 
     def _run(self, inputs: Any) -> Any:
-        with dspy.context(lm=self.lm) if self.lm else nullcontext():
-            return json.loads(to_json(self.graph.invoke(inputs, {"configurable": {"thread_id": uuid.uuid4().hex}})))
+        # Tools that act once, and pauses, need a checkpointer.
+        graph = self.graph.copy({"checkpointer": self.graph.checkpointer or InMemorySaver(serde=serializer())})
+        config = {"configurable": {"thread_id": uuid.uuid4().hex}}
+        with dspy.context(lm=self.lm) if self.lm else nullcontext(), halts_as_errors():
+            if needs_event_loop(graph):
+                state = wait_for_users(graph.ainvoke(inputs, config))
+            else:
+                state = graph.invoke(inputs, config)
+        return json.loads(to_json(state))
 
 
 class TunedGraph(_Serving, PythonModel):

@@ -116,7 +116,7 @@ def _open_folder(directory: Path, experiment: str) -> Store:
     except (OSError, sqlite3.Error, MlflowException) as error:
         raise KitError(
             f"Cannot keep runs in {directory}: {getattr(error, 'strerror', None) or error}. "
-            "Give kit.track() a folder that you can write to, or set MLFLOW_TRACKING_URI."
+            "Work in a folder that you can write to, give kit.track() one, or set MLFLOW_TRACKING_URI."
         ) from error
 
 

@@ -17,6 +17,7 @@ def test_compile_eval_and_compare_leave_their_record(command, script):
     assert "Estimate: about" in err
     run = mlflow.get_run(result["run_id"])
     assert run.data.metrics["score"] == 1 and run.data.metrics["calls"] == result["usage"]["calls"]
+    assert "**Verdict:** better: +66.7 points" in run.data.tags["mlflow.note.content"]
     assert {"model", "program_hash", "test_hash"} <= run.data.params.keys()
     artifacts = {file.path for file in mlflow.artifacts.list_artifacts(run_id=result["run_id"])}
     assert {"program.json", "predictors.diff", "candidates.json", "race.png", "score_against_cost.png"} <= artifacts
@@ -30,6 +31,13 @@ def test_compile_eval_and_compare_leave_their_record(command, script):
     assert sorted(trace.info.assessments[0].value for trace in traces) == [0] * 10 + [1] * 5
     code, text, _ = command(f"compare plain.json {tuned['run_id'][:8]}")
     assert code == 0 and text.startswith("better: +66.7 points") and "answer='WORD200'" in text
+
+
+def test_a_compile_that_finds_nothing_keeps_the_saved_program(command, script):
+    Path("good.json").write_text("an earlier program")
+    code, result, _ = command(f"compile {script} --max-calls 40 --workers 1 --out good.json --json")
+    assert (code, result["changed"], result["program"]) == (1, False, None)
+    assert Path("good.json").read_text() == "an earlier program"
 
 
 def test_a_graph_needs_no_script(command, script):

@@ -95,6 +95,16 @@ def test_a_thread_of_another_graph_is_neither_answered_nor_swept_away(command):
     assert (deleted["pruned"], deleted["of_other_graphs"]) == (["own"], ["other"])
 
 
+def test_a_context_field_that_holds_text_stays_text(command):
+    Path("context_app.py").write_text(
+        "from typing import TypedDict\nfrom langgraph.graph import StateGraph\n"
+        "builder = StateGraph(dict, TypedDict('Context', {'user': str, 'limit': int}))\n"
+        "graph = builder.add_node('look', lambda state, runtime: runtime.context).set_entry_point('look').compile()"
+    )
+    thread = command("run context_app.py:graph -i a=1 --context user=42 --context limit=42 --json")
+    assert thread["values"] == {"user": "42", "limit": 42}
+
+
 def test_a_run_streams_pauses_and_prints_the_command_that_approves(command):
     out = command("run APP -i order=42 --thread 'my order' --db other.db")
     assert "[write] draft: Sorry" in out

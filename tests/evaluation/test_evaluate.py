@@ -1,5 +1,6 @@
 import _thread
 import json
+import socket
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import dspy
 import pytest
 from dspy import lm15
+from langchain_openai import ChatOpenAI
 
 import kit
 from kit.testing import scripted_chat_model, scripted_lm
@@ -182,3 +184,26 @@ def test_the_pytest_gate_prints_the_rows_that_changed():
     assert_no_worse(slightly, "baseline.json")
     with pytest.raises(AssertionError, match="row 3"):
         assert_no_worse(slightly, "baseline.json", tolerance=0)
+
+
+def test_a_misspelt_field_is_refused_or_named(lm):
+    typo = {"right": kit.graders.all_of(exact=kit.graders.exact_match("anwser", "answer"))}
+    with pytest.raises(kit.KitError, match="reads 'anwser', but the graph's state has: question, topic, answer"):
+        kit.evaluate(two_steps(), typo, rows(2))
+    with pytest.raises(kit.KitError, match="reads 'anwser'"):
+        kit.compile(two_steps(), typo, train=rows(4))
+    assert lm.prompts == []
+    report = kit.evaluate(dspy.Predict("question -> answer"), typo, rows(2))
+    assert report.notes == ["No run set 'anwser', which the metric reads. They set: answer."]
+
+
+def test_an_address_where_nothing_listens_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr("kit.models.patience.BACKOFF_SECONDS", (600,))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        chat = ChatOpenAI(model="mistyped", base_url=address, api_key="none", max_retries=0)
+        for model in (kit.lm("mistyped", base_url=address, num_retries=0), kit.lm(chat, num_retries=0)):
+            with dspy.context(lm=model):
+                report = kit.evaluate(two_steps(), exact, rows(2))
+            assert (report.rows, str(report.stopped).partition(":")[0]) == ([], "The model cannot be reached")

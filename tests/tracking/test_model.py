@@ -25,11 +25,14 @@ State = TypedDict("State", {"question": str, "answer": str})
 graph = StateGraph(State).add_node(ask).add_edge(START, "ask").compile()
 """
 STEPS = """
-import dspy
+import dspy, kit
 from . import names
 
-def ask(state):
-    return dict(dspy.Predict(names.SIGNATURE)(question=state["question"]))
+record = kit.tool(lambda text: text, name="record", once=True)
+
+async def ask(state):
+    reply = await dspy.Predict(names.SIGNATURE).acall(question=state["question"])
+    return {"answer": await record.acall(reply.answer)}
 """
 
 
@@ -53,7 +56,7 @@ def project(tmp_path, monkeypatch):
 def test_a_logged_graph_runs_with_its_tuned_prompts_in_a_new_process(traces, project, python, monkeypatch):
     key = "a key with no telling shape"
     monkeypatch.setenv("ACME_API_KEY", key)
-    program = kit.GraphProgram(runpy.run_path(str(project / "app.py"))["graph"])
+    program = kit.GraphProgram(runpy.run_path(str(project / "app.py"))["graph"], allow_effects=True)
     with dspy.context(lm=scripted_lm({"answer": "Ada"})):
         [predictor] = program.discover([dspy.Example(question="Who?").with_inputs("question")]).predictors()
     predictor.signature = predictor.signature.with_instructions("Tuned instructions.")

@@ -19,7 +19,7 @@ def exact_match(field: str = "answer", expected: Expected | None = None) -> Grad
         passed = any(same(actual, one) for one in [wanted, *alternatives(wanted)])
         return _verdict(passed, field, actual, wanted)
 
-    return Grader("exact_match", check, [label])
+    return Grader("exact_match", check, [label], [field])
 
 
 def f1(field: str = "answer", expected: Expected | None = None) -> Grader:
@@ -30,7 +30,7 @@ def f1(field: str = "answer", expected: Expected | None = None) -> Grader:
         wanted, actual = label(example), output(prediction, field)
         return max((_overlap(field, actual, one) for one in alternatives(wanted)), key=lambda grade: grade.score)
 
-    return Grader("f1", check, [label])
+    return Grader("f1", check, [label], [field])
 
 
 def numeric(
@@ -49,7 +49,7 @@ def numeric(
         wanted, actual = label(example), output(prediction, field)
         return _verdict(close(last_number(actual), wanted, tolerance, relative), field, actual, read(example))
 
-    return Grader("numeric", check, [label])
+    return Grader("numeric", check, [label], [field])
 
 
 def outside_state(read: Callable[[Any, Any], Any], expected: Expected = "expected") -> Grader:

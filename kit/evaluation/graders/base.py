@@ -16,12 +16,18 @@ Expected = str | Label
 
 
 class Grader:
-    """A metric made from `check(example, prediction)`. `labels` are the readers of the labels that it needs."""
+    """A metric made from `check(example, prediction)`.
 
-    def __init__(self, name: str, check: Callable[[Any, Any], Grade], labels: Sequence[Label] = ()) -> None:
+    `labels` are the readers of the labels that it needs, and `fields` the keys that it reads of the final state.
+    """
+
+    def __init__(
+        self, name: str, check: Callable[[Any, Any], Grade], labels: Sequence[Label] = (), fields: Sequence[str] = ()
+    ) -> None:
         self.__name__ = name
         self.check = check
         self.labels = labels
+        self.fields = fields
 
     def __call__(
         self, example: Any, prediction: Any, trace: Any = None, pred_name: str | None = None, pred_trace: Any = None
@@ -47,7 +53,8 @@ class _Combined(Grader):
         if not metrics:
             raise MetricError("Name at least one metric to combine, such as answer=exact_match().")
         self.__name__ = "+".join(metrics)
-        self.labels = _labels(metrics)
+        self.labels = [label for grader in _graders(metrics) for label in grader.labels]
+        self.fields = fields_read(metrics)
         self.metrics = metrics
         self.total = total
 
@@ -69,13 +76,23 @@ def mean_of(**metrics: Metric) -> Grader:
 
 def check_labels(metric: Metric, examples: Iterable[dspy.Example]) -> None:
     """Refuse, before any model call, a row that lacks a label which the kit's graders in this metric will read."""
-    labels = _labels(metric)
+    labels = [label for grader in _graders(metric) for label in grader.labels]
     for number, example in enumerate(examples, 1):
         for label in labels:
             try:
                 label(example)
             except Exception as error:
                 raise MetricError(f"Cannot read the label of row {number}: {error}") from error
+
+
+def fields_read(metric: Metric) -> list[str]:
+    return [field for grader in _graders(metric) for field in grader.fields]
+
+
+def unknown_field(metric: Metric, keys: Iterable[str]) -> str | None:
+    """A field that the kit's graders in this metric read, and that is none of these keys."""
+    known = set(map(match_key, keys))
+    return next((field for field in fields_read(metric) if match_key(field) not in known), None)
 
 
 def label_reader(expected: Expected) -> Label:
@@ -86,7 +103,8 @@ def label_reader(expected: Expected) -> Label:
         column = _find(example, expected)
         if column is None:
             columns = ", ".join(example.keys())
-            raise MetricError(f"The example has no {expected!r}, only: {columns}. Name the label with expected=.")
+            mend = "Name the label's column with `expected=`, or as --metric exact:FIELD=COLUMN."
+            raise MetricError(f"The example has no {expected!r}, only: {columns}. {mend}")
         return example[column]
 
     return read
@@ -107,7 +125,7 @@ def _find(row: Any, name: str) -> str | None:
     return name if name in row else next((key for key in row if match_key(key) == match_key(name)), None)
 
 
-def _labels(metric: Metric) -> list[Label]:
+def _graders(metric: Metric) -> list[Grader]:
     if isinstance(metric, Mapping):
-        return [label for one in metric.values() for label in _labels(one)]
-    return list(metric.labels) if isinstance(metric, Grader) else []
+        return [grader for one in metric.values() for grader in _graders(one)]
+    return [metric] if isinstance(metric, Grader) else []

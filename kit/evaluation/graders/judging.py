@@ -50,7 +50,7 @@ class Judge(Grader):
     def __init__(
         self, rubric: str, field: str = "answer", expected: Expected | None = None, *, lm: dspy.LM | None = None
     ) -> None:
-        super().__init__("judge", self._judge, [label_reader(expected)] if expected else [])
+        super().__init__("judge", self._judge, [label_reader(expected)] if expected else [], [field])
         self.field = field
         self.lm = lm
         inputs = "task, reference, response" if expected else "task, response"

@@ -16,6 +16,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from kit.errors import Halt, KitError
 from kit.private.langgraph.tasks import current_task
+from kit.runtime.loop import is_running, users_loop, wait_for_users
 from kit.runtime.rehearsal import ToolCall, current_rehearsal
 from kit.runtime.tools.arguments import Arguments, InvalidArguments
 from kit.runtime.tools.attempt import current_attempt, pack
@@ -139,13 +140,15 @@ class Call:
     def _start(self, *, inline: bool) -> Future[Any]:
         outcome: Future[Any] = Future()
         outcome.set_running_or_notify_cancel()
+        # A caller that blocks the shared loop cannot wait for it.
+        finish: Any = asyncio.run if is_async(self._function) and is_running(users_loop()) else wait_for_users
 
         def work() -> None:
             try:
                 with self._scope():
                     value = self._body()
                     if inspect.isawaitable(value):
-                        value = asyncio.run(asyncio.wait_for(value, self._spec.timeout))
+                        value = finish(asyncio.wait_for(value, self._spec.timeout))
                 outcome.set_result(value)
             except BaseException as error:
                 outcome.set_exception(error)

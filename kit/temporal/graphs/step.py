@@ -21,12 +21,12 @@ from langgraph.types import Command, Interrupt
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from kit.bridge.loop import wait_for
 from kit.bridge.tuned import Tuned, tune
 from kit.errors import KitError, halts_as_errors
 from kit.private.langgraph.remote import supply
 from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
+from kit.runtime.loop import wait_for
 from kit.temporal.activities import in_thread
 from kit.temporal.graphs.ledger import Ledger
 from kit.temporal.graphs.retries import Retries

@@ -12,7 +12,6 @@ import dspy
 
 from kit.bridge.catalog import FrozenCatalog
 from kit.bridge.discovery import inputs_of
-from kit.bridge.loop import wait_for
 from kit.bridge.program import GraphProgram, as_program
 from kit.bridge.run import Run
 from kit.errors import Halt, KitError
@@ -24,6 +23,7 @@ from kit.models.budget import Budget, BudgetError
 from kit.models.patience import halt_if_stopped, patiently, supervision
 from kit.models.replay import replayable
 from kit.redaction import redact
+from kit.runtime.loop import wait_for
 from kit.temporal import connection
 from kit.temporal.payloads import unpack
 from kit.temporal.rows.desk import Account
