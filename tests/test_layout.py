@@ -63,7 +63,7 @@ assert threading.active_count() == 1 and not os.listdir()
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_pinned_versions_are_the_low_end_of_each_range():
-    ranges = re.findall(r'"([\w-]+)(?:\[\w+\])?>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+def test_each_range_that_ends_at_a_tested_version_ends_at_the_pinned_one():
+    ranges = re.findall(r'"([\w-]+)>=[\d.]+,<=([\d.]+)', (ROOT / "pyproject.toml").read_text())
     pins = (ROOT / "constraints.txt").read_text().splitlines()
-    assert ranges and not [name for name, lowest in ranges if f"{name}=={lowest}" not in pins]
+    assert ranges and not [name for name, highest in ranges if f"{name}=={highest}" not in pins]
