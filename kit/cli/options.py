@@ -55,6 +55,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--lm", metavar="MODEL", help="local, local:HUB_ID, local:FILE.gguf or PROVIDER/NAME")
     group.add_argument("--base-url", metavar="URL", help="the address of an OpenAI-compatible server")
     group.add_argument("--temperature", type=amount, metavar="T")
+    group.add_argument("--price", type=amount, nargs=2, metavar=("IN", "OUT"), help="dollars per million tokens")
 
 
 def add_data(parser: argparse.ArgumentParser, effects: bool = True) -> None:
@@ -151,7 +152,7 @@ def _configure_model(args: argparse.Namespace, loaded: Task) -> None:
     # A script that configures DSPy itself has chosen its model.
     model = args.lm or loaded.lm or dspy.settings.lm or "local"
     settings = {name: given for name in ("base_url", "temperature") if (given := getattr(args, name)) is not None}
-    dspy.configure(lm=lm(model, **settings))
+    dspy.configure(lm=lm(model, price=args.price, **settings))
 
 
 def _apply_data(args: argparse.Namespace, loaded: Task) -> None:

@@ -91,6 +91,8 @@ def open_threads(args: argparse.Namespace, task: "Task") -> "Threads":
 def advance(args: argparse.Namespace, threads: "Threads", step: Callable[[], "Thread"]) -> int:
     """Take a step that runs the graph, showing its stream and then where the thread stands."""
     import kit
+    from kit.models.failures import classify
+    from kit.models.patience import describe
     from kit.runtime.checkpoints import ProgramChanged
 
     kit.track()
@@ -108,12 +110,15 @@ def advance(args: argparse.Namespace, threads: "Threads", step: Callable[[], "Th
         except KeyboardInterrupt:
             output.fail(f"Interrupted. To go on: {threads_output.command(args, 'resume', args.thread)}")
             return output.INTERRUPTED
-        except BaseException:
+        except BaseException as error:
             with suppress(KitError):
                 if (left := threads.get(args.thread)).status in ("failed", "stopped") and not left.waiting:
                     logger.warning(
                         "Once the cause is mended, go on with: %s", threads_output.command(args, "resume", args.thread)
                     )
+            if isinstance(error, Exception) and not isinstance(error, KitError) and classify(error) != "row":
+                mend = "Check the model's name, address and key."
+                raise KitError(f"The model call failed: {describe(error)}\n{mend}") from error
             raise
         finally:
             stream.end_line()

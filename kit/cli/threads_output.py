@@ -141,6 +141,7 @@ def command(args: argparse.Namespace, verb: str, thread_id: str, *more: str) -> 
     for name in ("program", "db", "lm", "base_url", "temperature"):
         if (given := getattr(args, name)) is not None:
             words += [f"--{name.replace('_', '-')}", "URL" if name == "db" and "://" in given else str(given)]
+    words += ["--price", *map(str, args.price)] if args.price else []
     for setting in args.context:
         words += ["--context", setting]
     return inert(shlex.join(words))

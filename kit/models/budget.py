@@ -102,8 +102,8 @@ class Budget:
         if self.dollars is not None and price is None:
             return BudgetError(
                 f"A dollar cap cannot be kept, because the price of {model} is unknown. Cap calls or tokens instead, "
-                f"or state dollars per million input and output tokens: kit.lm(..., price=(0.15, 0.60)) or "
-                f"kit.models.prices.set_price({model!r}, 0.15, 0.60)."
+                f"or state dollars per million input and output tokens: --price 0.15 0.60, "
+                f"kit.lm(..., price=(0.15, 0.60)) or kit.models.prices.set_price({model!r}, 0.15, 0.60)."
             )
         used = self._used()
         for name, cap in self._caps().items():

@@ -8,6 +8,8 @@ from pathlib import Path
 import mlflow
 import pytest
 
+from kit.testing import ModelServer
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -56,6 +58,18 @@ def test_a_graph_needs_no_script(command, script):
 def test_a_budget_makes_eval_fail_with_a_partial_report(command, script):
     code, report, _ = command(f"eval {script} --max-calls 6 --workers 1 --json")
     assert (code, report["complete"], report["rows"], report["usage"]["calls"]) == (1, False, 3, 6)
+
+
+def test_a_stated_price_lets_a_dollar_cap_be_kept(command, script):
+    assert "--price" in command(f"eval {script} --max-dollars 1")[2]
+    code, report, _ = command(f"eval {script} --max-dollars 1 --price 2 0 --json")
+    assert code == 0 and report["usage"]["dollars"] == pytest.approx(report["usage"]["input_tokens"] * 2e-6)
+
+
+def test_a_model_that_refuses_a_thread_gets_one_message(command, script):
+    with ModelServer("Hello.", models=["right"]) as server:
+        code, _, err = command(f"run {script} -i question=a --thread t --lm wrong@{server.url}")
+    assert code == 1 and "The model wrong does not exist" in err and "Traceback" not in err
 
 
 def test_show_prints_the_graph_and_the_exact_prompts(command, script):

@@ -86,7 +86,10 @@ def react(tools, plan, awaited, lm=None):
 
 class PlannedChat(BaseChatModel):
     plan: list
-    _llm_type = "planned"
+
+    @property
+    def _llm_type(self):
+        return "planned"
 
     def bind_tools(self, tools, **options):
         return self
