@@ -83,25 +83,30 @@ def main(argv: list[str] | None = None) -> None:
         parser.add_argument(f"--{split}", type=int, default=most, help=f"at most so many rows (default {most})")
     parser.add_argument("--sides", nargs="*", choices=SIDES, default=SIDES, help="none only prints the table")
     parser.add_argument("--lm", help="in place of the script's model")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each draws its own rows")
     parser.add_argument("--folder", type=Path, default=Path(".kit/race_real"))
     args = parser.parse_args(argv)
 
     task = load_task(args.task)
-    lm = kit.lm(args.lm or task.lm)
+    with dspy.context(lm=kit.lm(args.lm or task.lm)):
+        for seed in args.seeds:
+            compare(task, seed, args)
+
+
+def compare(task: Any, seed: int, args: argparse.Namespace) -> None:
     splits = {}
     for split in ("train", "val", "test"):
         rows = task.split(split) or []
-        splits[split] = random.Random(args.seed).sample(rows, len(rows))[: getattr(args, split)]
+        splits[split] = random.Random(seed).sample(rows, len(rows))[: getattr(args, split)]
     sizes = ", ".join(f"{len(rows)} {split}" for split, rows in splits.items())
-    title = f"{Path(args.task).stem}, {lm.model}, {sizes}, seed {args.seed}"
+    title = f"{Path(args.task).stem}, {dspy.settings.lm.model}, {sizes}, seed {seed}"
     folder = args.folder / re.sub(r"\W+", "-", title)
     folder.mkdir(parents=True, exist_ok=True)
-    with dspy.context(lm=lm), redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr):
         for side in args.sides:
             if not (folder / f"{side}.json").exists():
-                run_side(side, task, splits, folder, args.seed)
-    print(f"{title}\n\n{table(folder)}")
+                run_side(side, task, splits, folder, seed)
+    print(f"{title}\n\n{table(folder)}\n")
 
 
 if __name__ == "__main__":

@@ -91,10 +91,12 @@ class Coverage:
         given: Sequence[Demo] = (),
         appeal: Mapping[Demo, float] | None = None,
         like: Sequence[Demo] = (),
+        shares: Mapping[Tag, float] | None = None,
     ) -> list[Demo]:
         """Up to `count` demos that add the most to `given`, greedily.
 
-        Labels stay balanced. Within that, `appeal` scales a demo's worth, and words that `like` uses count more.
+        Every label comes once, and then evenly or in the proportion of `shares`. Within that, `appeal` scales a demo's
+        worth, and words that `like` uses count more.
         """
         taken = {demo.row for demo in given if not demo.worked}
         left = [demo for demo in options if demo not in given and demo.row not in taken]
@@ -103,7 +105,7 @@ class Coverage:
         stress = Counter(term for demo in like for term in demo.terms)
 
         def novelty(demo: Demo) -> float:
-            return sum(4.0 ** -tags[tag] for tag in demo.tags)
+            return sum(4.0 ** (-tags[tag] / (shares or {}).get(tag, 1)) for tag in demo.tags)
 
         def worth(demo: Demo) -> float:
             added = sum(

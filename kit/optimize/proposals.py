@@ -4,10 +4,12 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kit.optimize.beliefs import Beliefs
 from kit.optimize.candidates import Candidate, Prompt
-from kit.optimize.demos import Demo
+from kit.optimize.demos import Demo, Tag, interleave
+from kit.optimize.leaning import label_shares
 from kit.optimize.pool import Pool
 
 # Each opener as (worked demos, all demos): first where the labels hold all of a predictor's fields, then where not.
@@ -32,30 +34,41 @@ class Proposer:
     def __init__(self, pool: Pool, wordings: Sequence[Mapping[str, str]], rng: random.Random) -> None:
         self._pool, self._wordings, self._rng = pool, wordings, rng
         self._uncompiled = dict.fromkeys(pool.signatures, Prompt())
+        self._shares: dict[Tag, float] = {}
 
-    def openers(self) -> list[Candidate]:
-        """The uncompiled program, then the others, likeliest first in case a budget cuts the round short."""
-        field: list[dict[str, Prompt]] = []
+    def openers(self, field: Sequence[Candidate]) -> Iterator[Candidate]:
+        """The uncompiled program, then the others, likeliest first in case a budget cuts the round short.
+
+        `field` grows as they are run, and each is drawn in the light of those before it.
+        """
+        yield Candidate("uncompiled", self._uncompiled)
+        drawn: list[dict[str, Prompt]] = []
         for labelled_shape, worked_shape in OPENERS:
+            self._learn_from(field)
             prompts = {}
             for name in self._pool.signatures:
                 shape = labelled_shape if self._pool.labels_suffice(name) else worked_shape
-                used = {demo: ALREADY_USED for earlier in field for demo in earlier[name].demos}
+                used = {demo: ALREADY_USED for earlier in drawn for demo in earlier[name].demos}
                 prompts[name] = Prompt(self._draw(name, *self._widened(name, *shape), used))
-            field.append(prompts)
-        for wording, base in zip(self._wordings, (field[0], self._uncompiled), strict=False):
-            field.append({name: replace(prompt, instructions=wording.get(name, "")) for name, prompt in base.items()})
-        named = [Candidate(" / ".join(dict.fromkeys(map(str, prompts.values()))), prompts) for prompts in field]
-        return [Candidate("uncompiled", self._uncompiled), *named]
+            drawn.append(prompts)
+            yield _named(prompts)
+        for wording, base in zip(self._wordings, (drawn[0], self._uncompiled), strict=False):
+            yield _named({name: replace(prompt, instructions=wording.get(name, "")) for name, prompt in base.items()})
 
     def variations(self, ranked: Sequence[Candidate], beliefs: Beliefs, missed: Sequence[Demo]) -> list[Candidate]:
         """The leader with one predictor changed, so that calls upstream of the change are replayed from the cache."""
+        self._learn_from(ranked)
         leader = ranked[0].prompts
         return [
             Candidate(f"{name}: {prompt}" if len(leader) > 1 else str(prompt), {**leader, name: prompt})
             for name in leader
             for prompt in self._alternatives(name, ranked, beliefs, missed)
         ]
+
+    def _learn_from(self, field: Sequence[Candidate]) -> None:
+        """From the runs that had demos. Without any, a model leans in quite other ways."""
+        raced = (row for each in field if any(prompt.demos for prompt in each.prompts.values()) for row in each.rows)
+        self._shares = label_shares([*(run for _, run in self._pool.runs), *raced], self._pool.coverage.fields)
 
     def _alternatives(
         self, name: str, ranked: Sequence[Candidate], beliefs: Beliefs, missed: Sequence[Demo]
@@ -86,12 +99,18 @@ class Proposer:
         pool = self._pool
         options = (*pool.worked[name], *pool.labelled[name])
         appeal = {demo: math.exp(self._rng.gauss(favour.get(demo, 0), VARIETY)) for demo in options}
-        demos = pool.coverage.choose(pool.worked[name], worked, appeal=appeal, like=missed)
+        choose = partial(pool.coverage.choose, appeal=appeal, like=missed, shares=self._shares)
+        demos = choose(pool.worked[name], worked)
         if total > worked or not demos or pool.labels_suffice(name):
             rows = {demo.row for demo in demos}
             others = [demo for demo in pool.labelled[name] if demo.row not in rows]
-            demos += pool.coverage.choose(others, total - len(demos), given=demos, appeal=appeal, like=missed)
+            demos += choose(others, total - len(demos), given=demos)
         while len(demos) > 1 and Prompt(tuple(demos)).demos_size > LARGEST_PROMPT:
             demos.pop()
         self._rng.shuffle(demos)
-        return tuple(demos)
+        # Spread out, because a model also leans to whatever the last few demos show.
+        return tuple(interleave(demos, lambda demo: pool.coverage.rows[demo.row].tags))
+
+
+def _named(prompts: dict[str, Prompt]) -> Candidate:
+    return Candidate(" / ".join(dict.fromkeys(map(str, prompts.values()))), prompts)

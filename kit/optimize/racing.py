@@ -33,8 +33,8 @@ class Track:
         self._round = 1
 
     def race(self) -> None:
-        for candidate in self._unseen(self._proposer.openers()):
-            if len(self.field) < 2 or self._allowance.left > 0:
+        for candidate in self._proposer.openers(self.field):
+            if self._unseen([candidate]) and (len(self.field) < 2 or self._allowance.left > 0):
                 self._advance(candidate)
         while self._allowance.left > 0 and self._run_round():
             pass

@@ -5,7 +5,9 @@ import dspy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kit.evaluation.runner import Row
 from kit.optimize.demos import Coverage, interleave, label_fields, shortlist
+from kit.optimize.leaning import label_shares
 
 label_counts = st.lists(st.integers(2, 12), min_size=1, max_size=12)
 
@@ -49,3 +51,15 @@ def test_a_label_is_a_closed_type_or_a_short_value_that_repeats():
 
     rows = [{"closed": str(n), "free": f"answer {n}", "repeats": n % 2, "essay": "x" * 500} for n in range(4)]
     assert label_fields(rows, [Pick]) == ["closed", "repeats"]
+
+
+def test_a_label_that_the_model_gives_too_seldom_gets_more_demos():
+    coverage = with_counts([12, 12, 12])
+
+    def run(wanted, given):
+        example = dspy.Example(text="", label=wanted).with_inputs("text")
+        return Row(0, example, prediction=dspy.Prediction(label=given), score=float(wanted == given))
+
+    shares = label_shares([run(0, 0), run(1, 1), run(2, 1)] * 4, coverage.fields)
+    counts = Counter(demo.example.label for demo in coverage.choose(coverage.rows, 12, shares=shares))
+    assert counts[2] > counts[0] > counts[1] >= 1
