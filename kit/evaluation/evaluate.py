@@ -22,7 +22,7 @@ from kit.evaluation.rows import Row, data_hash
 from kit.evaluation.runner import Checks, Job, Runner
 from kit.models.budget import Budget, BudgetExceeded
 from kit.models.meter import meter
-from kit.models.patience import ModelUnavailable, cancelled_on_exit
+from kit.models.patience import ModelUnavailable
 from kit.private.dspy.predictors import attach
 from kit.runtime.loop import on_this_loop
 
@@ -72,8 +72,7 @@ def evaluate(
 
 async def aevaluate(subject: Any, metric: Metric, examples: Iterable[dspy.Example], **options: Any) -> Report:
     """`evaluate` for async code. It leaves the running loop free, and runs async nodes and metrics on it."""
-    with cancelled_on_exit():
-        return await on_this_loop(lambda: evaluate(subject, metric, examples, **options))
+    return await on_this_loop(lambda: evaluate(subject, metric, examples, **options))
 
 
 def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:

@@ -58,14 +58,11 @@ def supervised(keep_calls: bool = False) -> Iterator[Supervision]:
 
 
 @contextmanager
-def cancelled_on_exit() -> Iterator[None]:
-    """Stop the rows that other threads still run for this block, when it ends."""
+def cancellable() -> Iterator[Callable[[], None]]:
+    """Yields the function that stops every row started under this block."""
     cancelled = threading.Event()
-    try:
-        with dspy.context(kit_cancelled=cancelled):
-            yield
-    finally:
-        cancelled.set()
+    with dspy.context(kit_cancelled=cancelled):
+        yield cancelled.set
 
 
 def halt_if_stopped() -> None:

@@ -23,7 +23,7 @@ from kit.evaluation.runner import Checks
 from kit.models.budget import Budget
 from kit.models.factory import suggested_workers
 from kit.models.meter import meter
-from kit.models.patience import ModelUnavailable, cancelled_on_exit
+from kit.models.patience import ModelUnavailable
 from kit.models.usage import Usage
 from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate
@@ -108,8 +108,7 @@ def compile(
 
 async def acompile(graph: Any, metric: Metric, **options: Any) -> CompileResult:
     """`compile` for async code. It leaves the running loop free, and runs async nodes and metrics on it."""
-    with cancelled_on_exit():
-        return await on_this_loop(lambda: compile(graph, metric, **options))
+    return await on_this_loop(lambda: compile(graph, metric, **options))
 
 
 def _discover(student: GraphProgram, splits: Splits, search: Search, workers: int) -> CostEstimate:

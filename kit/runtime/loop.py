@@ -6,14 +6,16 @@ caller's own under `on_this_loop`.
 
 import asyncio
 import functools
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from kit.errors import Halt, KitError
+from kit.models.patience import cancellable
 from kit.private import httpcore
 
 T = TypeVar("T")
@@ -52,12 +54,21 @@ def wait_for_users(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 async def on_this_loop(work: Callable[[], T]) -> T:
-    """Run blocking work in a thread, and the user's async code within it on the running loop."""
-    token = _callers_loop.set(asyncio.get_running_loop())
-    try:
-        return await asyncio.to_thread(work)
-    finally:
-        _callers_loop.reset(token)
+    """Run an evaluation or a compile in a thread, and the user's async code within it on the running loop."""
+    loop = asyncio.get_running_loop()
+    # Not the loop's own few threads: the work waits for nodes that need them.
+    with ThreadPoolExecutor(1) as thread, cancellable() as cancel:
+        context = copy_context()
+        context.run(_callers_loop.set, loop)
+        outcome = loop.run_in_executor(thread, context.run, work)
+        try:
+            return await asyncio.shield(outcome)
+        finally:
+            cancel()
+            while not outcome.done():  # The rows in flight need this loop in order to end.
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([outcome])
+            outcome.exception()
 
 
 def is_running(loop: asyncio.AbstractEventLoop) -> bool:
@@ -78,6 +89,7 @@ def _started() -> asyncio.AbstractEventLoop:
     # Sync nodes run on this pool, whose default size would cap the rows in flight at a handful.
     loop.set_default_executor(ThreadPoolExecutor(max_workers=1024))
     httpcore.keep_connections_apart(functools.partial(is_running, loop))
+    os.register_at_fork(after_in_child=_started.cache_clear)  # A child has the loop, but not its thread.
     threading.Thread(target=_serve, args=[loop], name="kit-event-loop", daemon=True).start()
     return loop
 

@@ -1,5 +1,6 @@
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_openai import ChatOpenAI
@@ -66,6 +67,14 @@ def test_what_belongs_to_the_users_loop_needs_aevaluate():
         assert (await kit.aevaluate(chain(shout), exact, rows(2))).score == 1
 
     asyncio.run(main())
+
+
+def test_many_evaluations_share_a_loop_with_few_threads(graph):
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        return await asyncio.gather(*(kit.aevaluate(graph, exact, rows(2)) for _ in range(3)))
+
+    assert [report.score for report in asyncio.run(main())] == [1, 1, 1]
 
 
 def test_acompile_gives_the_program_that_compile_gives(lm):
