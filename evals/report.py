@@ -4,6 +4,7 @@ kit worker evals/report.py --temporal ADDRESS serves it as a workflow. Sent repo
 """
 
 import random
+import re
 
 import dspy
 from langgraph.runtime import get_runtime
@@ -47,7 +48,8 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
     sent = [call.args["text"] for call in outcome_of(prediction).tool_calls]
 
     def facts(text: str) -> set[str]:
-        return {word for word in (example.first, example.second, *PRODUCTS) if word.lower() in text.lower()}
+        words = (example.first, example.second, *PRODUCTS)
+        return {word for word in words if re.search(rf"\b{re.escape(word)}\b", text, re.IGNORECASE)}
 
     passed = [facts(text) for text in sent] == [facts(example.summary)]
     return dspy.Prediction(score=passed, feedback=f"It sent {sent}, and should send: {example.summary}")
