@@ -4,7 +4,6 @@ Each scope and thing has a namespace. An item in it is a bundle of claims, or th
 added and deleted but never changed, so writers need no lock, and a reader takes a whole namespace in one search.
 """
 
-import hashlib
 import uuid
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -13,11 +12,11 @@ from typing import Any
 from langgraph.store.base import BaseStore, PutOp
 
 import kit
+from programs.namespaces import Namespace, namespace_of
 
 VERSION = 1
 PUBLIC = "public"
 _ALL = 2**31
-Namespace = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Memory:
 
     def remember(self, thing: str, place: str, event_day: int, record_day: int, *, private: bool = False) -> Claim:
         claim = Claim(thing, place, self.player, event_day, record_day, self.private if private else PUBLIC)
-        self.store.batch([_new_item(_namespace(claim.scope, thing), claims=[asdict(claim)])])
+        self.store.batch([_new_item(namespace_of("claims", claim.scope, thing), claims=[asdict(claim)])])
         return claim
 
     def claims(self, thing: str) -> list[Claim]:
@@ -59,7 +58,7 @@ class Memory:
                 _rebundle(self.store, namespace)
 
     def _visible(self, thing: str) -> list[Namespace]:
-        return [_namespace(scope, thing) for scope in (PUBLIC, self.private)]
+        return [namespace_of("claims", scope, thing) for scope in (PUBLIC, self.private)]
 
 
 def consolidate(store: BaseStore) -> None:
@@ -99,8 +98,3 @@ def _checked(value: dict[str, Any]) -> dict[str, Any]:
     if value["version"] > VERSION:
         raise kit.KitError(f"A claim has format version {value['version']}, and this code reads {VERSION}. Update it.")
     return value
-
-
-def _namespace(scope: str, thing: str) -> Namespace:
-    """Hashed, because a store's labels cannot hold every character and no name may pass for another."""
-    return ("claims", *(hashlib.sha256(name.encode()).hexdigest()[:32] for name in (scope, thing)))

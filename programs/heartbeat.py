@@ -7,6 +7,8 @@ from typing import Literal, Self
 import dspy
 from langgraph.store.base import BaseStore
 
+from programs.namespaces import namespace_of
+
 MOST_NOTES = 8
 LONGEST_NOTE = 200
 
@@ -29,25 +31,25 @@ class Memory:
 
     @classmethod
     def read(cls, store: BaseStore, owner: str, today: str) -> Self:
-        item = store.get(("heartbeat", owner), "memory")
+        item = store.get(namespace_of("heartbeat", owner), "memory")
         memory = cls(**item.value) if item else cls()
         return memory if memory.day == today else cls(today, 0, memory.notes)
 
     def write(self, store: BaseStore, owner: str) -> None:
         self.notes = [note[:LONGEST_NOTE] for note in self.notes[-MOST_NOTES:]]
-        store.put(("heartbeat", owner), "memory", asdict(self))
+        store.put(namespace_of("heartbeat", owner), "memory", asdict(self))
 
 
 def post(store: BaseStore, owner: str, event: str) -> None:
     """Leave an event for a later waking."""
-    store.put(("inbox", owner, "events"), str(time.time_ns()), {"event": event})
+    store.put(namespace_of("inbox", owner), str(time.time_ns()), {"event": event})
 
 
 def oldest_event(store: BaseStore, owner: str) -> tuple[str, str]:
     """Its key and text, both empty if the inbox is."""
-    waiting = store.search(("inbox", owner, "events"), limit=10_000)
+    waiting = store.search(namespace_of("inbox", owner), limit=10_000)
     return min(((item.key, item.value["event"]) for item in waiting), default=("", ""))
 
 
 def discard(store: BaseStore, owner: str, key: str) -> None:
-    store.delete(("inbox", owner, "events"), key)
+    store.delete(namespace_of("inbox", owner), key)

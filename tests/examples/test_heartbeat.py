@@ -35,3 +35,15 @@ def test_an_event_that_waited_for_the_next_day_is_told_once():
 def test_only_a_decision_to_sleep_keeps_an_event_from_the_owner(reply, status, times):
     wake, told = assistant("The backup failed.")
     assert ([wake(reply), wake(reply)], told) == ([status, "nothing new"], ["The backup failed."] * times)
+
+
+def test_any_text_names_an_owner_with_an_inbox_of_their_own():
+    owners = ["ops@example.com", "ops@example", "ops%", "OPS%", ""]
+    store, told = InMemoryStore(), []
+    for owner in owners:
+        post(store, owner, f"The job of {owner} failed.")
+    graph = build(lambda text: told.append(text), store, checkpointer=InMemorySaver())
+    with dspy.context(lm=scripted_lm({"action": "notify"})):
+        for number, owner in enumerate(reversed(owners)):
+            graph.invoke({"owner": owner}, {"configurable": {"thread_id": str(number)}})
+    assert told == [f"The job of {owner} failed." for owner in reversed(owners)]
