@@ -104,6 +104,8 @@ def was_killed(threads: Threads, thread_id: str, world: World, after: float | No
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status > 0:
         raise RuntimeError(f"Thread {thread_id} could not be resumed.")
+    while threads.saver.presence.is_running(thread_id):  # A Postgres server takes a moment to miss its client.
+        time.sleep(0.001)
     return status < 0
 
 

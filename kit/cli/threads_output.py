@@ -117,7 +117,10 @@ def show_thread(args: argparse.Namespace, thread: "Thread", history: "list[Momen
     for request in thread.waiting:
         lines += _request_lines(args, thread.id, request)
     if thread.status not in ("done", "running") and not thread.waiting:
-        lines += [f"Next: {', '.join(thread.next)}", f"  {command(args, 'resume', thread.id)}"]
+        lines += [
+            f"Next: {', '.join(thread.next) or 'the end of this step'}",
+            f"  {command(args, 'resume', thread.id)}",
+        ]
     if history is not None:
         rows = [(at.step, at.checkpoint[-8:], when(at.time), at.source, ", ".join(at.next)) for at in history]
         lines += ["", table(("step", "checkpoint", "time", "source", "next"), rows)]

@@ -86,7 +86,8 @@ class Threads:
         summary = self._summary(thread_id)
         state = self.graph.get_state(address(thread_id))
         waiting = [] if summary.status in ("running", "done") else requests_of(self.saver, thread_id, state.tasks)
-        error = next((f"{task.name}: {task.error}" for task in state.tasks if task.error), None)
+        errors = (f"{task.name}: {task.error}" for task in state.tasks if task.error and task.name in state.next)
+        error = next(errors, None)
         return Thread(**vars(summary), values=state.values, next=state.next, waiting=waiting, error=error)
 
     def owns(self, thread_id: str) -> bool:

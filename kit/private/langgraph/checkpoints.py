@@ -11,6 +11,7 @@ from langgraph._internal._constants import (
     CONFIG_KEY_DURABILITY,
     CONFIG_KEY_STRICT_RESUME,
     CONFIG_KEY_TASK_ID,
+    ERROR_SOURCE_NODE,
     NULL_TASK_ID,
 )
 from langgraph._internal._typing import MISSING
@@ -20,15 +21,16 @@ from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES as SAFE_TYPES
 from langgraph.checkpoint.serde.jsonplus import _msgpack_default as stock_encoding
-from langgraph.checkpoint.serde.types import TASKS
+from langgraph.checkpoint.serde.types import ERROR, TASKS
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.constants import START
 from langgraph.graph.message import _add_messages_indexed
 from langgraph.pregel import Pregel
 from langgraph.pregel._executor import BackgroundExecutor
 from langgraph.pregel._messages import _messages_delta_reducer
+from langgraph.pregel._task_status import CONTROL_WRITES
 
-__all__ = ["NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
+__all__ = ["CONTROL_WRITES", "NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
 
 
 def wrap_graph_method(name: str, wrap: Callable[[Any], Any]) -> None:
@@ -96,6 +98,17 @@ def _is_trigger(channel: str, value: Any) -> bool:
         arrived = value if isinstance(value, set) else value[0]  # A deferred join also holds a flag.
         return len(arrived) > channel.count("+")
     return channel == START or channel.startswith("branch:to:") or (channel == TASKS and bool(value))
+
+
+def without_failed_output(writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
+    """A task whose router raised has its node's output, and a resume would take it as finished with nowhere to go.
+
+    The output stays when an error handler takes over, since the run then goes on with it.
+    """
+    channels = {channel for channel, _ in writes}
+    if ERROR not in channels or ERROR_SOURCE_NODE in channels:
+        return writes
+    return [write for write in writes if write[0] in CONTROL_WRITES]
 
 
 def could_have_written(graph: Pregel, checkpoint: Checkpoint) -> bool:

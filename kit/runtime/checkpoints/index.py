@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from kit.private.langgraph.checkpoints import has_next_step, time_of
+from kit.private.langgraph.checkpoints import CONTROL_WRITES, has_next_step, time_of
 from kit.runtime.checkpoints.errors import ThreadConflict, Unstorable
 
 if TYPE_CHECKING:
@@ -29,8 +29,12 @@ _SUMMARIES = """WITH RECURSIVE ids(id) AS ({ids}), heads AS MATERIALIZED (
         FROM ids)
     SELECT id, latest, program, CASE WHEN head = latest THEN unfinished END, {paused}, {failed}
     FROM heads LEFT JOIN kit_threads ON thread_id = id WHERE latest IS NOT NULL ORDER BY latest DESC"""
-_HAS_WRITE = """EXISTS (SELECT 1 FROM {writes} w
-    WHERE w.thread_id = id AND w.checkpoint_ns = '' AND w.checkpoint_id = latest AND w.channel = '{channel}')"""
+# A pause or an error stays stored after its task has got past it, which any output of that task shows.
+_HAS_OPEN = f"""EXISTS (SELECT 1 FROM {{writes}} w
+    WHERE w.thread_id = id AND w.checkpoint_ns = '' AND w.checkpoint_id = latest AND w.channel = '{{channel}}'
+    AND NOT EXISTS (SELECT 1 FROM {{writes}} o WHERE o.thread_id = w.thread_id AND o.checkpoint_ns = ''
+        AND o.checkpoint_id = w.checkpoint_id AND o.task_id = w.task_id
+        AND o.channel NOT IN {tuple(sorted(CONTROL_WRITES))}))"""
 _ADVANCE = """UPDATE kit_threads SET writer = ?, stamp = ?, program = ?
     WHERE thread_id = ? AND (writer = ? OR stamp = ?)"""
 _BEGIN = "INSERT INTO kit_threads (writer, stamp, program, thread_id) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
@@ -109,7 +113,7 @@ class Index:
         """Every thread, or just one, latest first. No checkpoint is opened, unless a stock saver wrote it."""
         ids, parameters = (_EVERY_ID, ()) if thread_id is None else ("SELECT CAST(? AS TEXT)", (thread_id,))
         paused, failed = (
-            _HAS_WRITE.format(writes=self._saver.writes_table, channel=name) for name in (INTERRUPT, ERROR)
+            _HAS_OPEN.format(writes=self._saver.writes_table, channel=name) for name in (INTERRUPT, ERROR)
         )
         rows = self._saver.query(_SUMMARIES.format(ids=ids, paused=paused, failed=failed), *parameters)
         statuses = {name: self._status(name, *flags) for name, _, _, *flags in rows}

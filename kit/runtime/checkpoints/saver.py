@@ -25,7 +25,7 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
 )
 
-from kit.private.langgraph.checkpoints import issue_ids_after, node_of_task
+from kit.private.langgraph.checkpoints import issue_ids_after, node_of_task, without_failed_output
 from kit.runtime.checkpoints import upkeep
 from kit.runtime.checkpoints.errors import StorageError, Unstorable
 from kit.runtime.checkpoints.extract import FOLDED
@@ -171,7 +171,7 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        config = _with_text_id(config)
+        config, writes = _with_text_id(config), without_failed_output(writes)
         try:
             # A node's output is flushed by the checkpoint that follows it; a pause or an error has none.
             with self._turn(config, flush=any(channel in WRITES_IDX_MAP for channel, _ in writes)):

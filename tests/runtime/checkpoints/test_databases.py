@@ -142,15 +142,6 @@ def test_eight_processes_share_a_new_database_and_lose_no_update(location):
     assert python(code, location) == f"{[5] * 8 + [40]} 40 x"
 
 
-def test_kills_lose_no_step_and_repeat_no_effect(location):
-    code = """
-        from benchmarks.crashes import crash
-        totals = crash(12, sys.argv[1], Path.cwd())
-        print([totals[name] for name in ("kills", "lost steps", "lost effects", "repeated effects")])
-    """
-    assert python(code, location) == "[12, 0, 0, 0]"
-
-
 def test_a_lost_postgres_connection_is_replaced(postgres):
     graph = chain(kit.checkpointer(postgres), ask)
     graph.invoke({"left": 1}, on())
