@@ -12,6 +12,7 @@ from langgraph.store.base import BaseStore, Op, Result
 
 from kit.bridge.journal import snapshot
 from kit.bridge.overlay import OverlayStore
+from kit.private.langgraph.checkpoints import start_subgraphs_afresh
 from kit.private.langgraph.graphs import substitute_persistence
 
 
@@ -30,6 +31,10 @@ class _ByReference:
         return snapshot(self._values[data[1]][0])
 
 
+def _is_throwaway(saver: Any) -> bool:
+    return isinstance(getattr(saver, "serde", None), _ByReference)
+
+
 class Sandbox:
     """Throwaway stand-ins for every checkpointer and store that the graphs of one row would use."""
 
@@ -42,7 +47,7 @@ class Sandbox:
     def substitute(self, graph: Pregel, checkpointer: Any, store: Any) -> tuple[Any, Any, None]:
         if graph is self._root:
             checkpointer = self._saver  # Even without one of its own, so that a pause can be answered.
-        elif checkpointer is not None and not isinstance(getattr(checkpointer, "serde", None), _ByReference):
+        elif checkpointer is not None and not _is_throwaway(checkpointer):
             checkpointer = self._savers.setdefault(id(checkpointer), InMemorySaver(serde=_ByReference()))
         if store is not None and not isinstance(store, OverlayStore):
             _redirect(store.__class__)
@@ -56,6 +61,7 @@ _sandbox: ContextVar[Sandbox | None] = ContextVar("kit_sandbox", default=None)
 @contextmanager
 def sandboxed(root: Pregel) -> Iterator[Sandbox]:
     substitute_persistence(_substitute)
+    start_subgraphs_afresh(_is_throwaway)
     token = _sandbox.set(sandbox := Sandbox(root))
     try:
         yield sandbox

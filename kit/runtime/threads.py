@@ -85,7 +85,7 @@ class Threads:
     def get(self, thread_id: str) -> Thread:
         summary = self._summary(thread_id)
         state = self.graph.get_state(address(thread_id))
-        waiting = [] if summary.status in ("running", "done") else requests_of(self.saver, thread_id, state.tasks)
+        waiting = [] if summary.status in ("running", "done") else requests_of(self.saver, thread_id, state)
         errors = (f"{task.name}: {task.error}" for task in state.tasks if task.error and task.name in state.next)
         error = next(errors, None)
         return Thread(**vars(summary), values=state.values, next=state.next, waiting=waiting, error=error)
@@ -197,7 +197,7 @@ class Threads:
             raise ThreadConflict(f"Thread {thread_id!r} is taken by another run. Look at it again when that has ended.")
         tasks = self.graph.get_state(address(thread_id)).tasks
         if thread.status == "waiting":
-            tasks = tuple(task for task in tasks if task.interrupts)
+            tasks = tuple(task for task in tasks if task.interrupts or task.error)
         if thread.status != "done" and not tasks:
             raise KitError(f"Thread {thread_id!r} stopped at a node that this graph lacks. Use the graph that ran it.")
         return thread

@@ -1,10 +1,9 @@
 """What a paused thread asks, and the answer that approves, rejects or edits each kind of request."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from langgraph.types import Interrupt, PregelTask
+from langgraph.types import Interrupt, StateSnapshot
 
 from kit.errors import KitError
 from kit.runtime.answers import APPROVAL, UNKNOWN_EFFECT, is_request
@@ -63,10 +62,15 @@ class Request:
         return {"decisions": [decision for _ in self.value["action_requests"]]}
 
 
-def requests_of(saver: Checkpointer, thread_id: str, tasks: Iterable[PregelTask]) -> list[Request]:
-    requests = {pause.id: Request.of(pause, task.name) for task in tasks for pause in task.interrupts}
+def requests_of(saver: Checkpointer, thread_id: str, state: StateSnapshot) -> list[Request]:
+    requests = {pause.id: Request.of(pause, task.name) for task in state.tasks for pause in task.interrupts}
+    if any(task.error for task in state.tasks):
+        requests |= {
+            pause.id: Request.of(pause, "error_handler") for pause in saver.pauses.in_error_handlers(state.config)
+        }
     # A pause stays on show until its node finishes, so after a crash the tools' records say what is still open.
     answered = {record["request"] for _, record in saver.records.items(thread_id, "effect:")}
+    answered |= saver.pauses.answered(thread_id)
     still_open = [asked for asked in requests.values() if asked.kind != UNKNOWN_EFFECT and asked.id not in answered]
     unknown = [Request(effect["id"], UNKNOWN_EFFECT, None, effect) for effect in unknown_effects(saver, thread_id)]
     return still_open + unknown

@@ -6,6 +6,7 @@ import time
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
@@ -60,3 +61,16 @@ def test_checkpoint_ids_hold_the_time_and_follow_the_last_timestamp(monkeypatch)
 def test_the_messages_delta_reducer_gives_text_a_lasting_id():
     graph = chain(InMemorySaver(), ("a", lambda state: {"messages": "text"}))
     assert graph.invoke({"messages": [("user", "pair")]}, on())["messages"] == graph.get_state(on()).values["messages"]
+
+
+def test_a_stored_path_tells_a_called_task_and_an_error_handler_from_a_node():
+    def fail(state):
+        task(lambda: 1)().result()
+        raise ValueError
+
+    builder = StateGraph(State).add_node(fail, error_handler=lambda state: {"left": 0})
+    builder.add_conditional_edges(START, lambda state: Send("fail", {}))
+    builder.compile(checkpointer=(saver := kit.checkpointer("threads.db"))).invoke({"left": 1}, on())
+    select = "SELECT DISTINCT channel FROM writes WHERE task_path LIKE ?"
+    assert saver.query(select, f"{private.CALLED_TASK_PREFIX}%") == [("__return__",)]
+    assert saver.query(select, private.ERROR_HANDLER_PATH) == [("left",)]

@@ -8,7 +8,9 @@ from typing import Any, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._config import ensure_config
 from langgraph._internal._constants import (
+    CONFIG_KEY_CHECKPOINT_MAP,
     CONFIG_KEY_DURABILITY,
+    CONFIG_KEY_RESUMING,
     CONFIG_KEY_STRICT_RESUME,
     CONFIG_KEY_TASK_ID,
     ERROR_SOURCE_NODE,
@@ -27,10 +29,15 @@ from langgraph.constants import START
 from langgraph.graph.message import _add_messages_indexed
 from langgraph.pregel import Pregel
 from langgraph.pregel._executor import BackgroundExecutor
+from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._messages import _messages_delta_reducer
 from langgraph.pregel._task_status import CONTROL_WRITES
 
-__all__ = ["CONTROL_WRITES", "NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
+__all__ = ["NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding"]
+
+# How the stored path of a task shows that a node called it (a `@task`), or that it is an error handler.
+CALLED_TASK_PREFIX = "~__pregel_push, ~"
+ERROR_HANDLER_PATH = "%, node_error_handler, %"
 
 
 def wrap_graph_method(name: str, wrap: Callable[[Any], Any]) -> None:
@@ -61,6 +68,27 @@ def store_in_line(applies: Callable[[dict[str, Any]], bool]) -> None:
         return future
 
     BackgroundExecutor.submit = submit_or_call  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def start_subgraphs_afresh(applies: Callable[[Any], bool]) -> None:
+    """For savers that it applies to, a resume gives a subgraph that remembers (`checkpointer=True`) its new input.
+
+    LangGraph takes that subgraph's last checkpoint for the call under way, even one that ended an earlier call.
+    """
+    first = PregelLoop._first
+
+    @functools.wraps(first)
+    def first_of_this_call(self: PregelLoop, **options: Any) -> Any:
+        settings = self.config["configurable"]
+        if self.is_nested and self._loaded_latest and settings.get(CONFIG_KEY_RESUMING) and applies(self.checkpointer):
+            parents = self.checkpoint_metadata.get("parents", {})
+            is_this_call = settings.get(CONFIG_KEY_CHECKPOINT_MAP, {}).items() <= parents.items()
+            if not (is_this_call or has_next_step(self.checkpoint)):
+                settings[CONFIG_KEY_RESUMING] = False
+        return first(self, **options)
+
+    PregelLoop._first = first_of_this_call  # type: ignore[method-assign]
 
 
 def outermost_config(graph: Pregel, config: RunnableConfig | None) -> RunnableConfig | None:

@@ -7,6 +7,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
 
+COPIED = "__kit_copied"  # Marks writes that are stored again as they were, and come from no run.
 FOLDED = "kit_folded"  # Marks the parent that stands for a dropped history. It is no state to go back to.
 
 
@@ -34,7 +35,7 @@ class Extract:
             parent = saved.parent_config["configurable"]["checkpoint_id"] if saved.parent_config else None
             config = address(thread_id, namespace, parent, **configurable)
             saver.put(config, saved.checkpoint, saved.metadata, saved.checkpoint["channel_versions"])
-            config = address(thread_id, namespace, saved.checkpoint["id"], **configurable)
+            config = address(thread_id, namespace, saved.checkpoint["id"], **configurable, **{COPIED: True})
             by_task = groupby(saved.pending_writes or (), key=lambda write: write[0])
             for task_id, writes in by_task:
                 # Pauses and answers go last, so that the outputs keep the positions they were stored under.

@@ -2,16 +2,14 @@
 
 import itertools
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from kit.private.langgraph.checkpoints import CONTROL_WRITES, has_next_step, time_of
+from kit.private.langgraph.checkpoints import CALLED_TASK_PREFIX, has_next_step, time_of
 from kit.runtime.checkpoints.errors import ThreadConflict, Unstorable
 
 if TYPE_CHECKING:
@@ -29,12 +27,13 @@ _SUMMARIES = """WITH RECURSIVE ids(id) AS ({ids}), heads AS MATERIALIZED (
         FROM ids)
     SELECT id, latest, program, CASE WHEN head = latest THEN unfinished END, {paused}, {failed}
     FROM heads LEFT JOIN kit_threads ON thread_id = id WHERE latest IS NOT NULL ORDER BY latest DESC"""
-# A pause or an error stays stored after its task has got past it, which any output of that task shows.
+# A pause or an error stays stored after its node has got past it, or an error handler has taken over: any other
+# write of that task shows this. Those of a called task count only once they reach the node that called it.
 _HAS_OPEN = f"""EXISTS (SELECT 1 FROM {{writes}} w
     WHERE w.thread_id = id AND w.checkpoint_ns = '' AND w.checkpoint_id = latest AND w.channel = '{{channel}}'
+    AND substr(w.task_path, 1, {len(CALLED_TASK_PREFIX)}) <> '{CALLED_TASK_PREFIX}'
     AND NOT EXISTS (SELECT 1 FROM {{writes}} o WHERE o.thread_id = w.thread_id AND o.checkpoint_ns = ''
-        AND o.checkpoint_id = w.checkpoint_id AND o.task_id = w.task_id
-        AND o.channel NOT IN {tuple(sorted(CONTROL_WRITES))}))"""
+        AND o.checkpoint_id = w.checkpoint_id AND o.task_id = w.task_id AND o.idx >= 0))"""
 _ADVANCE = """UPDATE kit_threads SET writer = ?, stamp = ?, program = ?
     WHERE thread_id = ? AND (writer = ? OR stamp = ?)"""
 _BEGIN = "INSERT INTO kit_threads (writer, stamp, program, thread_id) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
@@ -98,16 +97,6 @@ class Index:
     def set_head(self, thread_id: str, checkpoint: "Checkpoint") -> None:
         update = "UPDATE kit_threads SET head = ?, unfinished = ? WHERE thread_id = ?"
         self._saver.execute(update, checkpoint["id"], int(has_next_step(checkpoint)), thread_id)
-
-    def note_writes(self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str) -> None:
-        """A node that pauses has got past its earlier error, which would otherwise keep the thread listed as failed."""
-        if [channel for channel, _ in writes if channel in (INTERRUPT, ERROR)] == [INTERRUPT]:
-            place = config["configurable"]
-            self._saver.execute(
-                f"DELETE FROM {self._saver.writes_table} WHERE thread_id = ? AND checkpoint_ns = '' "
-                "AND checkpoint_id = ? AND task_id = ? AND channel = ?",
-                *(place["thread_id"], place["checkpoint_id"], task_id, ERROR),
-            )
 
     def summaries(self, thread_id: str | None = None) -> list[ThreadSummary]:
         """Every thread, or just one, latest first. No checkpoint is opened, unless a stock saver wrote it."""

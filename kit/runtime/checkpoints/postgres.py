@@ -64,6 +64,7 @@ class AdvisoryLocks(Presence):
 
 class PostgresCheckpointer(Checkpointer, PostgresSaver):
     writes_table = "checkpoint_writes"
+    value_column = "blob"
     checkpoint_tables = ("checkpoints", "checkpoint_blobs", "checkpoint_writes")
 
     def __init__(self, url: str) -> None:

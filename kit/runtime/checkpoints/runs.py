@@ -167,6 +167,7 @@ def _aupdate(original: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def install() -> None:
     private.store_in_line(lambda settings: WRITER in settings)
+    private.start_subgraphs_afresh(lambda saver: isinstance(saver, Checkpointer))
     private.wrap_graph_method("stream", _stream)
     private.wrap_graph_method("astream", _astream)
     private.wrap_graph_method("bulk_update_state", _update)

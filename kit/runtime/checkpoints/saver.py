@@ -28,8 +28,9 @@ from langgraph.checkpoint.base import (
 from kit.private.langgraph.checkpoints import issue_ids_after, node_of_task, without_failed_output
 from kit.runtime.checkpoints import upkeep
 from kit.runtime.checkpoints.errors import StorageError, Unstorable
-from kit.runtime.checkpoints.extract import FOLDED
+from kit.runtime.checkpoints.extract import COPIED, FOLDED
 from kit.runtime.checkpoints.index import WRITER, Index, Writer, conflict
+from kit.runtime.checkpoints.pauses import Pauses
 from kit.runtime.checkpoints.presence import Presence
 from kit.runtime.checkpoints.recent import RecentHistories
 from kit.runtime.checkpoints.records import Records
@@ -52,12 +53,14 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     location: str
     presence: Presence
     writes_table: str
+    value_column: str
     checkpoint_tables: tuple[str, ...]
 
     def _start(self) -> None:
         self.lock: Any = threading.RLock()
         self.records = Records(self)
         self.index = Index(self)
+        self.pauses = Pauses(self)
         self._recent = RecentHistories(self)
         _open_savers.add(self)
 
@@ -171,12 +174,14 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        config, writes = _with_text_id(config), without_failed_output(writes)
+        config = _with_text_id(config)
         try:
             # A node's output is flushed by the checkpoint that follows it; a pause or an error has none.
             with self._turn(config, flush=any(channel in WRITES_IDX_MAP for channel, _ in writes)):
+                if COPIED not in config["configurable"]:
+                    writes = without_failed_output(writes)
+                    self.pauses.note(config, writes, task_id)
                 super().put_writes(config, writes, task_id, task_path)
-                self.index.note_writes(config, writes, task_id)
         except Unstorable as error:
             named = Unstorable(error.problem, self._bad_key(writes), node_of_task(task_path, self._awaited(config)))
             if writer := config["configurable"].get(WRITER):

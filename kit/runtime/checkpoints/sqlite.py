@@ -68,6 +68,7 @@ class LockFile(Presence):
 
 class SqliteCheckpointer(Checkpointer, SqliteSaver):
     writes_table = "writes"
+    value_column = "value"
     checkpoint_tables = ("checkpoints", "writes")
 
     def __init__(self, path: Path) -> None:

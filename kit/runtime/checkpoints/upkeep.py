@@ -12,9 +12,12 @@ from kit.errors import KitError
 from kit.private.langgraph.checkpoints import NULL_TASK_ID, has_next_step
 from kit.runtime.checkpoints.extract import Extract, address
 from kit.runtime.checkpoints.index import WRITER, Writer
+from kit.runtime.checkpoints.pauses import ANSWERED
 
 if TYPE_CHECKING:
     from kit.runtime.checkpoints.saver import Checkpointer
+
+_RECORDS_OF_TWO_KINDS = "kit_records WHERE thread_id = ? AND (key LIKE ? OR key LIKE ?)"
 
 
 def prune(saver: Checkpointer, thread_ids: Sequence[str], strategy: str) -> list[str]:
@@ -51,7 +54,7 @@ def _keep_latest(saver: Checkpointer, head: CheckpointTuple, writer: Writer) -> 
     # The state is the same, so a run that has just read it may still write.
     saver.execute("UPDATE kit_threads SET stamp = COALESCE(?, stamp) WHERE thread_id = ?", writer.stamp, thread_id)
     if not has_next_step(head.checkpoint):
-        saver.execute("DELETE FROM kit_records WHERE thread_id = ? AND key LIKE ?", thread_id, "step:%")
+        saver.execute(f"DELETE FROM {_RECORDS_OF_TWO_KINDS}", thread_id, "step:%", f"{ANSWERED}%")
 
 
 def fork(saver: Checkpointer, source: CheckpointTuple, thread_id: str) -> None:
@@ -64,9 +67,8 @@ def fork(saver: Checkpointer, source: CheckpointTuple, thread_id: str) -> None:
         extract(saver, source).write_to(saver, thread_id, forked_from=origin, **{WRITER: writer})
         # The state may hold handles to long tool outputs. Effects and approvals stay with the original.
         saver.execute(
-            "INSERT INTO kit_records SELECT ?, key, type, value FROM kit_records WHERE thread_id = ? AND key LIKE ? "
-            "ON CONFLICT DO NOTHING",
-            *(thread_id, original, "output:%"),
+            f"INSERT INTO kit_records SELECT ?, key, type, value FROM {_RECORDS_OF_TWO_KINDS} ON CONFLICT DO NOTHING",
+            *(thread_id, original, "output:%", f"{ANSWERED}%"),
         )
 
 

@@ -1,12 +1,16 @@
 """Whatever stops a thread, and wherever, it goes on to the result of an unbroken run."""
 
 import asyncio
+import contextlib
 
 import pytest
-from langgraph.graph import START, StateGraph
-from langgraph.types import interrupt
+from langgraph.func import entrypoint, task
+from langgraph.graph import END, START, StateGraph
+from langgraph.types import Command, interrupt
 
+import kit
 from kit.runtime.threads import Threads
+from tests.runtime.checkpoints.breakages import SHAPES
 from tests.runtime.checkpoints.shapes import State, ask, chain, on, python, texts
 
 
@@ -19,32 +23,14 @@ def test_kills_lose_no_step_and_repeat_no_effect(location):
     assert python(code, location) == "[12, 0, 0, 0]"
 
 
-def test_a_kill_at_each_write_in_turn_loses_and_repeats_nothing(location):
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_kill_at_each_write_and_a_failure_in_each_piece_of_work_change_no_result(shape, location):
     code = """
-        import itertools, signal
-        from collections import Counter
-        from benchmarks import crashes
-
-        crashes.ROUNDS, totals, saver = 1, Counter(), kit.checkpointer(sys.argv[1])
-        saver.setup()
-        execute = saver.execute
-
-        def die_at(last):
-            writes = itertools.count()
-            return lambda *given: os.kill(os.getpid(), signal.SIGKILL) if next(writes) == last else execute(*given)
-
-        for last in itertools.count():
-            world = crashes.World(Path(name := f"thread-{last}"))
-            threads = crashes.Threads(crashes.build(world).compile(checkpointer=saver))
-            saver.execute = die_at(last)
-            if not crashes.was_killed(threads, name, world, None):
-                break
-            saver.execute = execute
-            crashes.finish(threads, name, world)
-            totals += crashes.audit(threads, name, world)
-        print(last > 20, [totals[name] for name in ("lost steps", "lost effects", "repeated effects")])
+        from tests.runtime.checkpoints.breakages import break_everywhere
+        print(*break_everywhere(*sys.argv[1:]))
     """
-    assert python(code, location) == "True [0, 0, 0]"
+    kills, failures = map(int, python(code, shape, location).split())
+    assert kills > 10 and failures > 1
 
 
 def say(name):
@@ -109,4 +95,75 @@ def test_an_error_that_its_node_got_past_does_not_hide_a_pause_beside_it(saver):
         threads.run({"left": 1}, "t")
     thread = threads.resume("t")
     assert (thread.status, thread.error, [request.node for request in thread.waiting]) == ("waiting", None, ["ask"])
+    threads.prune(["t"])
+    assert threads.get("t").next == ("ask",)
     assert threads.answer("t", "yes").status == "done"
+
+
+@pytest.mark.parametrize("in_subgraph", [False, True])
+@pytest.mark.parametrize("kept_by", ["itself", "prune", "fork"])
+def test_a_question_that_was_answered_before_a_failure_takes_no_second_answer(saver, in_subgraph, kept_by):
+    between = after_an_outage(lambda answer: answer)
+    node = ("two", lambda state: {"value": [between(interrupt("Draft?")), interrupt("Send?")]})
+    threads = Threads(chain(saver, ("inner", chain(None, node)) if in_subgraph else node))
+    threads.run({"left": 1}, "t")
+    with pytest.raises(ConnectionError):
+        threads.approve("t")
+    name = threads.fork("t").id if kept_by == "fork" else threads.prune(["t"])[0] if kept_by == "prune" else "t"
+    with pytest.raises(kit.KitError, match="not waiting"):
+        threads.approve(name)
+    assert [request.value for request in threads.resume(name).waiting] == ["Send?"]
+    assert threads.reject(name).values["value"] == [True, False]
+
+
+def test_a_question_stays_open_after_an_answer_of_the_wrong_type(saver):
+    threads = Threads(chain(saver, ("ask", lambda state: {"value": interrupt("How many?", response_schema=int)})))
+    threads.run({"left": 1}, "t")
+    with pytest.raises(ValueError, match="valid integer"):
+        threads.answer("t", "some")
+    assert threads.answer("t", 3).values["value"] == 3
+
+
+def test_a_pause_in_an_error_handler_is_shown_and_answered(saver):
+    builder = StateGraph(State).add_node("broken", lambda state: 1 / 0, error_handler=ask).add_edge(START, "broken")
+    threads = Threads(builder.compile(checkpointer=saver))
+    thread = threads.run({"left": 1}, "t")
+    assert (thread.status, [request.value for request in thread.waiting]) == ("waiting", ["Well?"])
+    assert texts(threads.answer("t", "skip it").values) == ["skip it"]
+
+
+def test_a_task_whose_error_was_caught_does_not_fail_the_thread(saver):
+    @entrypoint(checkpointer=saver)
+    def graph(inputs):
+        with contextlib.suppress(ZeroDivisionError):
+            task(lambda: 1 / 0)().result()
+        return interrupt("Well?")
+
+    assert Threads(graph).run({}, "t").status == "waiting"
+
+
+def remembering(saver):
+    """Twice: a pause, a call of a subgraph that remembers, and another pause."""
+    inner = chain(True, ("add", lambda state: {"messages": [("ai", str(state["left"]))]}))
+
+    def call(state):
+        interrupt("Before?")
+        memory = texts(inner.invoke({"left": state["left"]}))
+        interrupt("After?")
+        return {"value": memory, "left": state["left"] - 1}
+
+    builder = StateGraph(State).add_node(call).add_edge(START, "call")
+    return builder.add_conditional_edges("call", lambda s: "call" if s["left"] else END).compile(checkpointer=saver)
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_a_subgraph_that_remembers_takes_each_input_once_across_pauses(saver, durability):
+    graph = remembering(saver)
+    state = graph.invoke({"left": 2}, on(), durability=durability)
+    while "__interrupt__" in state:
+        state = graph.invoke(Command(resume=True), on(), durability=durability)
+    assert state["value"] == ["2", "1"]
+
+
+def test_it_does_so_in_an_evaluated_row_too():
+    assert kit.GraphProgram(remembering(None), on_interrupt=lambda request: True)(left=2).value == ["2", "1"]
