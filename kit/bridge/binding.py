@@ -18,7 +18,7 @@ from kit.bridge.slots import Sighting, Signature, Slot, base_name
 from kit.models import scope as model_scope
 from kit.models.meter import Meter, meter
 from kit.models.patience import supervision
-from kit.models.place import current_namespace, node_path
+from kit.models.place import current_namespace, node_path, without_task_ids
 from kit.private.dspy.batches import Work, wrap_batches
 from kit.private.dspy.predictors import share_refine_hint, wrap_predictors
 from kit.redaction import redact
@@ -67,7 +67,9 @@ class Scope:
         return slot
 
     def node(self) -> str:
-        return "/".join(node_path(current_namespace().removeprefix(self.namespace)))
+        namespace = current_namespace()
+        above = self.namespace if namespace.startswith(self.namespace) else f"{without_task_ids(self.namespace)}|"
+        return "/".join(node_path(namespace.removeprefix(above)))
 
     def holder(self, predictor: dspy.Predict, node: str) -> str:
         function = self.binding.functions.get(node)

@@ -16,7 +16,7 @@ from kit.bridge.outcome import Outcome, PredictorCall, Step
 from kit.bridge.slots import Slot
 from kit.models.meter import meter
 from kit.models.patience import halt_if_stopped, supervision
-from kit.models.place import current_namespace, node_path
+from kit.models.place import current_namespace, node_path, without_task_ids
 from kit.models.usage import Call
 from kit.runtime.rehearsal import ToolCall
 
@@ -71,6 +71,7 @@ class Journal(BaseCallbackHandler):
         position = (*above, _sortable((int(repeat), metadata["langgraph_step"], metadata["langgraph_path"])))
         attempt = Attempt("/".join(node_path(namespace)), position, inputs)
         self._by_run[run_id] = self._by_namespace[namespace] = self._latest[position] = attempt
+        self._by_namespace[without_task_ids(namespace)] = attempt
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **run: Any) -> None:
         if attempt := self._by_run.pop(run_id, None):

@@ -19,6 +19,7 @@ from langgraph.pregel._task_status import read_task_statuses
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
 from langgraph.types import Command, Interrupt
 
+from kit.models.place import without_task_ids
 from kit.runtime.answers import check_answer, is_request
 from kit.runtime.ledger import records_of
 
@@ -156,6 +157,7 @@ def _addressed(command: Command, pending: list[Interrupt]) -> Command:
 def _resume_children_with_effects(task: Task) -> None:
     """A retried node starts its subgraphs and tasks afresh, under new ids, which would repeat their effects."""
     records = records_of(task.saver)
-    if records and records.get(task.thread_id, f"nested:{task.namespace}"):
+    namespaces = (task.namespace, without_task_ids(task.namespace))
+    if records and any(records.get(task.thread_id, f"nested:{namespace}") for namespace in namespaces):
         for name in ("subgraph_counter", "call_counter"):  # in place, since LangGraph holds several scratchpads
             LazyAtomicCounter.__init__(getattr(task._scratchpad, name))

@@ -32,7 +32,7 @@ def test_each_intent_runs_and_has_its_own_key(host):
     assert len(set(run.start().results)) == 3
 
 
-@pytest.mark.parametrize("place", ["node", "subgraph", "task"])
+@pytest.mark.parametrize("place", ["node", "subgraph", "remembering subgraph", "task"])
 def test_a_retried_node_gets_the_recorded_result(parts, awaited, send, sent, place):
     once, fail = kit.tool(send, once=True), failing_once()
 
@@ -42,6 +42,7 @@ def test_a_retried_node_gets_the_recorded_result(parts, awaited, send, sent, pla
         return {"results": results}
 
     nodes = {"node": work, "subgraph": parts.node(work).compile(), "task": lambda state: task(work)(state).result()}
+    nodes["remembering subgraph"] = parts.node(work).compile(checkpointer=True)
     run = parts.run(parts.node(nodes[place], retry_policy=RETRY), awaited=awaited)
     assert run.start().results == ["sent hi to ann"] * 2
     assert len(sent) == 2
