@@ -18,9 +18,10 @@ from kit.bridge.slots import Sighting, Signature, Slot, base_name
 from kit.models import scope as model_scope
 from kit.models.meter import Meter, meter
 from kit.models.patience import supervision
-from kit.models.place import current_namespace, node_path, without_task_ids
+from kit.models.place import current_namespace, keep_caller, node_path
 from kit.private.dspy.batches import Work, wrap_batches
 from kit.private.dspy.predictors import share_refine_hint, wrap_predictors
+from kit.private.langgraph.graphs import before_root_runs
 from kit.redaction import redact
 
 
@@ -39,7 +40,7 @@ class Scope:
     """A binding at work in one run. A tuned subgraph opens a scope inside its parent's."""
 
     binding: Binding
-    namespace: str = ""
+    levels_above: int = 0
     outer: "Scope | None" = None
     journal: Journal | None = None
     depth: int = field(default_factory=lambda: len(dspy.settings.caller_modules or ()))
@@ -67,9 +68,7 @@ class Scope:
         return slot
 
     def node(self) -> str:
-        namespace = current_namespace()
-        above = self.namespace if namespace.startswith(self.namespace) else f"{without_task_ids(self.namespace)}|"
-        return "/".join(node_path(namespace.removeprefix(above)))
+        return "/".join(node_path(current_namespace())[self.levels_above :])
 
     def holder(self, predictor: dspy.Predict, node: str) -> str:
         function = self.binding.functions.get(node)
@@ -84,9 +83,10 @@ _watching: dict[Meter, Catalog] = {}
 
 
 def install() -> None:
-    """Hook DSPy, once. Outside a scope the hooks change nothing."""
+    """Hook DSPy and LangGraph, once. Outside a scope the hooks change nothing."""
     wrap_predictors(_around_call)
     wrap_batches(_around_batch)
+    before_root_runs(_before_root_run)
 
 
 @contextmanager
@@ -98,6 +98,11 @@ def watching_for_escapes(catalog: Catalog) -> Iterator[None]:
             yield
         finally:
             del _watching[reading]
+
+
+def _before_root_run(metadata: dict[str, Any]) -> None:
+    if active.get():
+        keep_caller(metadata)
 
 
 def _around_batch(function: Work, items: Sequence[Any]) -> Work:

@@ -16,20 +16,23 @@ from kit.bridge.outcome import Outcome, PredictorCall, Step
 from kit.bridge.slots import Slot
 from kit.models.meter import meter
 from kit.models.patience import halt_if_stopped, supervision
-from kit.models.place import current_namespace, node_path, without_task_ids
+from kit.models.place import current_namespace, namespace_in, node_path, without_task_ids
 from kit.models.usage import Call
+from kit.private.langgraph.graphs import is_task_run
 from kit.runtime.rehearsal import ToolCall
 
 
 @dataclass(eq=False)
 class Attempt:
-    """One execution of a node. A retry or a resume makes another at the same position."""
+    """One execution of a node or a `@task`. A retry or a resume makes another at the same position."""
 
     node: str
     position: tuple[Any, ...]
     state: Any
     update: Any = None
     finished: bool = False
+    ended: bool = False
+    own_threads: dict[str, int] = field(default_factory=dict)  # Numbers its calls of graphs on threads of their own.
 
 
 @dataclass(eq=False)
@@ -60,33 +63,34 @@ class Journal(BaseCallbackHandler):
         self._crashes: list[tuple[BaseException, str]] = []
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **run: Any) -> None:
-        if not any(tag.startswith("graph:step:") for tag in run.get("tags") or ()):
+        metadata = run.get("metadata") or {}
+        namespace = namespace_in(metadata)
+        is_node = any(tag.startswith("graph:step:") for tag in run.get("tags") or ())
+        is_within = (earlier := self._by_namespace.get(namespace)) and not earlier.ended
+        if not (is_node or (is_task_run(run.get("name"), metadata) and not is_within)):
             return
         halt_if_stopped()
-        metadata = run["metadata"]
-        namespace = metadata["langgraph_checkpoint_ns"]
-        outer, _, _ = namespace.rpartition("|")
-        parent, _, repeat = outer.rpartition("|") if outer.rpartition("|")[2].isdigit() else (outer, "", "0")
-        above = self._by_namespace.get(parent, self._outside).position
-        position = (*above, _sortable((int(repeat), metadata["langgraph_step"], metadata["langgraph_path"])))
+        caller, call = self._caller_of(namespace)
+        position = (*caller.position, _sortable((call, metadata["langgraph_step"], metadata["langgraph_path"])))
         attempt = Attempt("/".join(node_path(namespace)), position, inputs)
         self._by_run[run_id] = self._by_namespace[namespace] = self._latest[position] = attempt
         self._by_namespace[without_task_ids(namespace)] = attempt
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **run: Any) -> None:
         if attempt := self._by_run.pop(run_id, None):
-            attempt.update, attempt.finished = outputs, True
+            attempt.update, attempt.finished, attempt.ended = outputs, True, True
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **run: Any) -> None:
         if isinstance(error, ParentCommand):
             self.on_chain_end(error.args[0], run_id=run_id)
-        elif (attempt := self._by_run.pop(run_id, None)) and not isinstance(error, GraphBubbleUp):
-            self._crashes.append((error, attempt.node))
+        elif attempt := self._by_run.pop(run_id, None):
+            attempt.ended = True
+            if not isinstance(error, GraphBubbleUp):
+                self._crashes.append((error, attempt.node))
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, **run: Any) -> None:
-        namespace = (run.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
         call = ToolCall(serialized["name"], run.get("inputs") or input_str)
-        self._tool_calls.append((*self._place(namespace), call))
+        self._tool_calls.append((*self._place(namespace_in(run.get("metadata"))), call))
 
     @contextmanager
     def predictor_call(self, slot: Slot | None, inputs: dict[str, Any]) -> Iterator[list[dspy.Prediction]]:
@@ -130,6 +134,17 @@ class Journal(BaseCallbackHandler):
         tool_calls = sorted(self._tool_calls, key=lambda noted: noted[1])
         outcome.tool_calls = [call for attempt, _, call in tool_calls if counted(attempt)]
         return outcome
+
+    def _caller_of(self, namespace: str) -> tuple[Attempt, tuple[bool, int]]:
+        """The attempt that a node runs within, and which of that attempt's calls of a graph it is part of."""
+        outer = namespace.rpartition("|")[0]
+        above, _, call = outer.rpartition("|")
+        on_own_thread = call.startswith(":")
+        if not (on_own_thread or call.isdigit()):
+            above, call = outer, "0"
+        caller = self._by_namespace.get(above) or self._by_namespace.get(without_task_ids(above), self._outside)
+        number = caller.own_threads.setdefault(call, len(caller.own_threads)) if on_own_thread else int(call)
+        return caller, (on_own_thread, number)
 
     def _place(self, namespace: str) -> tuple[Attempt, tuple[Any, ...]]:
         attempt = self._by_namespace.get(namespace, self._outside)

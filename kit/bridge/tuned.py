@@ -11,7 +11,7 @@ from langgraph.pregel import Pregel
 from kit.bridge.binding import Binding, Scope, active
 from kit.bridge.catalog import ProgramMismatch
 from kit.errors import Halt
-from kit.models.place import current_namespace
+from kit.models.place import current_namespace, namespace_in, node_path
 
 _END = object()
 
@@ -56,8 +56,8 @@ class Tuned(Pregel):
             return await super().abulk_update_state(config, *args, **options)
 
     def _open_scope(self, config: RunnableConfig | None) -> Scope:
-        namespace = (config or {}).get("metadata", {}).get("langgraph_checkpoint_ns") or current_namespace()
-        return Scope(self.kit_binding, namespace, outer=active.get())
+        namespace = namespace_in((config or {}).get("metadata")) or current_namespace()
+        return Scope(self.kit_binding, len(node_path(namespace)), outer=active.get())
 
 
 def tune(graph: Pregel, binding: Binding, program: Any, fingerprint: str) -> Pregel:

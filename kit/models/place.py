@@ -1,22 +1,41 @@
-"""Which node of a graph the calling code runs in."""
+"""Which node of a graph the calling code runs in.
+
+A namespace reads `outer:task|inner:task`. A bare number in it marks a later call of a subgraph from one node, and
+`:number` a call of a graph on a thread of its own. Inside a subgraph with `checkpointer=True`, the levels above have
+lost their task ids.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 
+_OWN = "langgraph_checkpoint_ns"
+_CALLER = "__kit_caller"  # The underscores keep it out of checkpoints.
+_calls = itertools.count()
+
 
 def node_path(namespace: str) -> tuple[str, ...]:
-    """The node names in a checkpoint namespace, which reads `outer:task|inner:task`."""
-    # A bare number marks the second call of a subgraph from one node; it is not a node.
-    return tuple(level.partition(":")[0] for level in namespace.split("|") if level and not level.isdigit())
+    return tuple(name for level in namespace.split("|") if not level.isdigit() and (name := level.partition(":")[0]))
 
 
 def without_task_ids(namespace: str) -> str:
-    """How a node's namespace reads from inside a subgraph with `checkpointer=True`: `outer|inner`."""
     return "|".join(node_path(namespace))
 
 
+def namespace_in(metadata: Mapping[str, Any] | None) -> str:
+    return metadata.get(_CALLER, "") + metadata.get(_OWN, "") if metadata else ""
+
+
+def keep_caller(metadata: dict[str, Any]) -> None:
+    """A graph that a node runs on a thread of its own starts its namespaces afresh. Put the node's before them."""
+    if caller := namespace_in(metadata):
+        metadata[_CALLER] = f"{caller}|:{next(_calls)}|"
+
+
 def current_namespace() -> str:
-    config = var_child_runnable_config.get() or {}
-    return config.get("metadata", {}).get("langgraph_checkpoint_ns", "")
+    return namespace_in((var_child_runnable_config.get() or {}).get("metadata"))
 
 
 def current_node() -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_TASK_ID
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.config import get_stream_writer
 from langgraph.pregel import Pregel
@@ -23,6 +24,25 @@ def substitute_persistence(substitute: Substitute) -> None:
         return (*before, *substitute(self, checkpointer, store, cache), durability)
 
     Pregel._defaults = substituted  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def before_root_runs(edit: Callable[[dict[str, Any]], None]) -> None:
+    """Let `edit(metadata)` see each run that is no subgraph's part in a larger one, before its nodes inherit it."""
+    defaults = Pregel._defaults
+
+    @functools.wraps(defaults)
+    def edited(self: Pregel, config: RunnableConfig, **options: Any) -> Any:
+        if CONFIG_KEY_TASK_ID not in config["configurable"]:
+            edit(config["metadata"])
+        return defaults(self, config, **options)
+
+    Pregel._defaults = edited  # type: ignore[method-assign, assignment]
+
+
+def is_task_run(name: str | None, metadata: dict[str, Any]) -> bool:
+    """Whether a run has the name of the `@task` that it is in. Unlike a node's run, it has no tag."""
+    return metadata.get("langgraph_path", (None,))[-1] is True and name == metadata["langgraph_node"]
 
 
 def walk_nodes(graph: Pregel, prefix: str = "") -> Iterator[tuple[str, Any]]:
