@@ -68,3 +68,14 @@ def mark(program):
         texts = [name for name, field in predictor.signature.fields.items() if field.annotation is str]
         predictor.demos = [dspy.Example(dict.fromkeys(texts, f"demo{index}"))]
     return program
+
+
+def after_an_outage(work):
+    outages = [ConnectionError("The model is down.")]
+
+    def fail_once(state):
+        if outages:
+            raise outages.pop()
+        return work(state)
+
+    return fail_once

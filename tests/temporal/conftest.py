@@ -14,7 +14,7 @@ import pytest
 from dspy.dsp.utils.settings import main_thread_config
 
 from kit.evaluation.scripts import load_task
-from kit.temporal import connect, connection
+from kit.temporal import DurableGraph, connect, connection
 from kit.temporal.rows.worker import RowService
 
 ROOT = Path(__file__).parents[2]
@@ -121,3 +121,17 @@ def until():
         return value
 
     return wait
+
+
+@pytest.fixture
+def start(server):
+    """Serve a graph and start a run of it. The worker has no cache, so every step replays the whole history."""
+
+    def begin(graph, given, **options):
+        durable = DurableGraph(graph, uuid.uuid4().hex)
+        stop = server.serve(lambda: [durable.worker(server.client, max_cached_workflows=0)])
+        run = server(durable.start(server.client, given, id=uuid.uuid4().hex, **options))
+        run.durable, run.stop_worker = durable, stop
+        return run
+
+    return begin

@@ -4,7 +4,6 @@ import asyncio
 import operator
 import os
 import random
-import uuid
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -29,20 +28,6 @@ from kit.temporal import DurableGraph, connection, timer
 from kit.temporal.graphs import retries
 from kit.testing import scripted_chat_model
 from tests.shapes import State, chain, mark, rows, two_steps
-
-
-@pytest.fixture
-def start(server):
-    """Serve a graph and start a run of it. The worker has no cache, so every step replays the whole history."""
-
-    def begin(graph, given, **options):
-        durable = DurableGraph(graph, uuid.uuid4().hex)
-        stop = server.serve(lambda: [durable.worker(server.client, max_cached_workflows=0)])
-        run = server(durable.start(server.client, given, id=uuid.uuid4().hex, **options))
-        run.durable, run.stop_worker = durable, stop
-        return run
-
-    return begin
 
 
 def activities(history):
@@ -292,6 +277,10 @@ def test_what_a_history_must_not_hold_is_refused_by_name(server, start, value, c
         (single(lambda s: s, cache_policy=CachePolicy()).compile(cache=InMemoryCache()), "'only' has a cache_policy"),
         (single(lambda s: s, metadata={"execute_in": "workflow"}).compile(), "'only' sets execute_in"),
         (single(chain(("a", lambda s: s), interrupt_before=["a"])).compile(), "'only' has a breakpoint"),
+        (
+            single(chain(("a", chain(("b", lambda s: s), checkpointer=True)))).compile(),
+            "'only/a' has checkpointer=True",
+        ),
     ],
 )
 def test_what_cannot_be_adapted_is_refused_by_name(graph, complaint):

@@ -17,10 +17,12 @@ from temporalio.langgraph import LangGraphPlugin
 
 from kit.errors import KitError
 from kit.evaluation.rows import digest
+from kit.private.langgraph.graphs import walk_nodes
 from kit.private.langgraph.remote import DEFAULT_MAX_STEPS, async_only, without_node_defaults
 from kit.temporal import connection
 from kit.temporal.graphs.messages import message_keys
 from kit.temporal.graphs.retries import Retries
+from kit.temporal.graphs.saver import NoMemoryBetweenSteps
 from kit.temporal.graphs.step import Host, Step
 from kit.temporal.graphs.workflow import Activity, Adapted
 from kit.temporal.payloads import VERSION
@@ -49,6 +51,9 @@ def check(graph: Any) -> None:
             raise NotAdaptable(f"Node {name!r} has {option} in its metadata. Use add_node(retry_policy=), or summary.")
         if any(sub.interrupt_before_nodes or sub.interrupt_after_nodes for sub in graph.nodes[name].subgraphs):  # type: ignore[attr-defined]
             raise NotAdaptable(f"The subgraph in node {name!r} has a breakpoint. Call interrupt() in its node instead.")
+    for path, node in walk_nodes(graph):
+        if any(getattr(subgraph, "checkpointer", None) is True for subgraph in node.subgraphs):
+            raise NoMemoryBetweenSteps(path)
 
 
 def shape(graph: CompiledStateGraph, has_ledger: bool) -> str:

@@ -9,10 +9,20 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
+from kit.errors import KitError
+from kit.private.langgraph.checkpoints import without_failed_output
 from kit.runtime.checkpoints.decoding import decode
 from kit.runtime.checkpoints.encoding import encode
 from kit.runtime.checkpoints.serde import Serializer
 from kit.runtime.ledger import Records
+
+
+class NoMemoryBetweenSteps(KitError):
+    def __init__(self, node: str) -> None:
+        super().__init__(
+            f"The subgraph in node {node!r} has checkpointer=True, and would forget between steps on Temporal. "
+            "Keep what it must remember in the outer graph's state."
+        )
 
 
 class TemporalHistory(BaseCheckpointSaver[str]):
@@ -33,11 +43,14 @@ class TemporalHistory(BaseCheckpointSaver[str]):
             self._apply(*decode(entry))
 
     def put(self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any) -> RunnableConfig:
+        # Only such a subgraph has no task id in its namespace. `check` misses one that a node looks up as it runs.
+        if (namespace := config["configurable"].get("checkpoint_ns")) and ":" not in namespace:
+            raise NoMemoryBetweenSteps(namespace.replace("|", "/"))
         changed = {key: value for key, value in checkpoint["channel_values"].items() if key in new_versions}
         return self._write("put", _place(config), {**checkpoint, "channel_values": changed}, metadata, new_versions)
 
     def put_writes(self, config: RunnableConfig, writes: Sequence[Any], task_id: str, task_path: str = "") -> None:
-        self._write("writes", _place(config), list(writes), task_id, task_path)
+        self._write("writes", _place(config), list(without_failed_output(writes)), task_id, task_path)
 
     def finish(self, result: Any) -> None:
         self._write("result", result)

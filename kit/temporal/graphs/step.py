@@ -17,13 +17,13 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.errors import NodeError, ParentCommand
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.types import Command, Interrupt
+from langgraph.types import Interrupt
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from kit.bridge.tuned import Tuned, tune
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph.remote import supply
+from kit.private.langgraph.remote import repeatable_resume, supply
 from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
 from kit.runtime.loop import wait_for
@@ -118,10 +118,9 @@ class Step:
         own: RunnableConfig = {"configurable": {**order.configurable, "thread_id": order.thread}}
         config = merge_configs(host.graph.config, host.config, own)
         before = await graph.aget_state(config)
-        # An answer that was used before a crash must not reach the node's next question.
         answers = {pause.id: order.answers[pause.id] for pause in before.interrupts if pause.id in order.answers}
         if answers or not before.interrupts:
-            payload: Any = Command(resume=answers) if answers else None if saver.log else {}
+            payload: Any = repeatable_resume(answers) if answers else None if saver.log else {}
             context = host.context if order.context is None else order.context
             await graph.ainvoke(payload, config, context=context, durability="sync")
         return () if saver.results else (await graph.aget_state(config)).interrupts

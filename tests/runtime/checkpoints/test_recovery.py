@@ -12,6 +12,7 @@ import kit
 from kit.runtime.threads import Threads
 from tests.runtime.checkpoints.breakages import SHAPES
 from tests.runtime.checkpoints.shapes import State, ask, chain, on, python, texts
+from tests.shapes import after_an_outage
 
 
 def test_kills_lose_no_step_and_repeat_no_effect(location):
@@ -35,17 +36,6 @@ def test_a_kill_at_each_write_and_a_failure_in_each_piece_of_work_change_no_resu
 
 def say(name):
     return name, lambda state: {"messages": [("ai", name)], "count": 1}
-
-
-def after_an_outage(work):
-    outages = [ConnectionError("The model is down.")]
-
-    def fail_once(state):
-        if outages:
-            raise outages.pop()
-        return work(state)
-
-    return fail_once
 
 
 def routed(saver, route, **options):
