@@ -1,18 +1,15 @@
 """Where running a node in another process reaches into LangGraph."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal._config import DEFAULT_RECURSION_LIMIT, patch_configurable
-from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR, CONFIG_KEY_READ_STATE, CONFIG_KEY_RUNTIME, RESUME
+from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR, CONFIG_KEY_READ_STATE, CONFIG_KEY_RUNTIME
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.errors import NodeError
 from langgraph.graph import StateGraph
-from langgraph.pregel import _algo
-from langgraph.types import Command
 
 DEFAULT_MAX_STEPS = int(DEFAULT_RECURSION_LIMIT)
 
@@ -26,30 +23,6 @@ def without_node_defaults(builder: StateGraph[Any]) -> StateGraph[Any]:
     """For a copy of a builder that was compiled: the defaults are in its nodes, and would be applied again."""
     builder._node_defaults = type(builder._node_defaults)()
     return builder
-
-
-class _RepeatableAnswers(dict[str, Any]):
-    pass
-
-
-def repeatable_resume(answers: dict[str, Any]) -> Command[Any]:
-    """Answers that may be sent twice. LangGraph would hand a repeated first answer to the task's next question."""
-    _skip_repeated_answers()
-    return Command(resume=_RepeatableAnswers(answers))
-
-
-@functools.cache
-def _skip_repeated_answers() -> None:
-    scratchpad = _algo._scratchpad
-
-    @functools.wraps(scratchpad)
-    def with_new_answers(parent: Any, writes: Any, task_id: str, namespace: str, answers: Any, *steps: int) -> Any:
-        if isinstance(answers, _RepeatableAnswers) and any(write[:2] == (task_id, RESUME) for write in writes):
-            first = _algo._interrupt_id(namespace, 0)
-            answers = {pause: answer for pause, answer in answers.items() if pause != first}
-        return scratchpad(parent, writes, task_id, namespace, answers, *steps)
-
-    _algo._scratchpad = with_new_answers  # type: ignore[assignment]
 
 
 def state_beside(node_input: Any, config: RunnableConfig) -> Any:

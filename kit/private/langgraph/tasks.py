@@ -1,4 +1,4 @@
-"""What durable tools need from inside LangGraph: the running task, its counters, and the answer to a pause."""
+"""What durable tools need from inside LangGraph: the running task and its counters."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,13 +14,10 @@ from langgraph._internal._runnable import coerce_to_runnable
 from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph.pregel import _retry
 from langgraph.pregel._algo import LazyAtomicCounter
-from langgraph.pregel._loop import PregelLoop
-from langgraph.pregel._task_status import read_task_statuses
-from langgraph.pregel._utils import is_xxh3_128_hexdigest
-from langgraph.types import Command, Interrupt
 
 from kit.models.place import without_task_ids
-from kit.runtime.answers import check_answer, is_request
+from kit.private.langgraph.answers import address_answers
+from kit.runtime.answers import is_request
 from kit.runtime.ledger import records_of
 
 _COUNTERS = ("interrupt_counter", "subgraph_counter", "call_counter")
@@ -120,38 +117,15 @@ def current_task() -> Task | None:
 @cache
 def install() -> None:
     """Both hooks leave alone any run that holds no request or effect of a kit tool."""
-    first, reset = PregelLoop._first, _retry._reset_interrupt_counter
-
-    @wraps(first)
-    def first_with_addressed_answer(loop: PregelLoop, **options: Any) -> Any:
-        writes = loop.checkpoint_pending_writes
-        pending = [pause for status in read_task_statuses(writes).values() for pause in status.pending_interrupts]
-        if any(map(is_request, pending)) and isinstance(loop.input, Command) and loop.input.resume is not None:
-            loop.input = _addressed(loop.input, pending)
-            # A bare answer to an earlier `interrupt()` is still stored, and the node's next one would take it.
-            loop.checkpoint_pending_writes = [each for each in writes if each[:2] != (keys.NULL_TASK_ID, keys.RESUME)]
-        return first(loop, **options)
+    address_answers(lambda settings, pauses: any(map(is_request, pauses)))
+    reset = _retry._reset_interrupt_counter
 
     @wraps(reset)
     def reset_for_retry(config: RunnableConfig) -> RunnableConfig:
         _resume_children_with_effects(Task(config["configurable"], config.get("metadata", {})))
         return reset(config)
 
-    PregelLoop._first = first_with_addressed_answer  # type: ignore[method-assign, assignment]
     _retry._reset_interrupt_counter = reset_for_retry
-
-
-def _addressed(command: Command, pending: list[Interrupt]) -> Command:
-    """Address a bare answer to the request on show. LangGraph would store it and hand it to the next one too."""
-    answers = command.resume
-    if not (isinstance(answers, dict) and answers and all(map(is_xxh3_128_hexdigest, answers))):
-        if len({pause.id for pause in pending}) > 1:
-            return command
-        answers = {pending[0].id: answers}
-    for pause in pending:
-        if is_request(pause) and pause.id in answers:
-            check_answer(pause.value["kind"], answers[pause.id])
-    return replace(command, resume=answers)
 
 
 def _resume_children_with_effects(task: Task) -> None:

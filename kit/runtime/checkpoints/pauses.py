@@ -34,7 +34,7 @@ class Pauses:
             saver.execute(forget_error, *_step(config), ERROR, task_id)
 
     def answered(self, thread_id: str) -> set[str]:
-        """Pauses whose answer a node has taken. LangGraph would hand a second answer to the node's next pause."""
+        """Pauses whose answer a node has taken. They must not be offered again: a second answer would be ignored."""
         return {key.removeprefix(ANSWERED) for key, _ in self._saver.records.items(thread_id, ANSWERED)}
 
     def in_error_handlers(self, config: RunnableConfig) -> list[Interrupt]:

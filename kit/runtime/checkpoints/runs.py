@@ -17,6 +17,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from kit.private.langgraph import checkpoints as private
+from kit.private.langgraph.answers import address_answers
 from kit.runtime.checkpoints.errors import ProgramChanged, ThreadConflict, Unstorable
 from kit.runtime.checkpoints.index import WRITER, Writer
 from kit.runtime.checkpoints.saver import Checkpointer
@@ -167,6 +168,8 @@ def _aupdate(original: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def install() -> None:
     private.store_in_line(lambda settings: WRITER in settings)
+    # A run from a named checkpoint may ask again under new ids.
+    address_answers(lambda settings, _: WRITER in settings and not settings.get("checkpoint_id"))
     private.start_subgraphs_afresh(lambda saver: isinstance(saver, Checkpointer))
     private.wrap_graph_method("stream", _stream)
     private.wrap_graph_method("astream", _astream)

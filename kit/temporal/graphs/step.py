@@ -17,13 +17,14 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.errors import NodeError, ParentCommand
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.types import Interrupt
+from langgraph.types import Command, Interrupt
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from kit.bridge.tuned import Tuned, tune
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph.remote import repeatable_resume, supply
+from kit.private.langgraph.answers import repeatable
+from kit.private.langgraph.remote import supply
 from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
 from kit.runtime.loop import wait_for
@@ -120,7 +121,7 @@ class Step:
         before = await graph.aget_state(config)
         answers = {pause.id: order.answers[pause.id] for pause in before.interrupts if pause.id in order.answers}
         if answers or not before.interrupts:
-            payload: Any = repeatable_resume(answers) if answers else None if saver.log else {}
+            payload: Any = Command(resume=repeatable(answers)) if answers else None if saver.log else {}
             context = host.context if order.context is None else order.context
             await graph.ainvoke(payload, config, context=context, durability="sync")
         return () if saver.results else (await graph.aget_state(config)).interrupts

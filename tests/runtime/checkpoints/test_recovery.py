@@ -106,6 +106,23 @@ def test_a_question_that_was_answered_before_a_failure_takes_no_second_answer(sa
     assert threads.reject(name).values["value"] == [True, False]
 
 
+@pytest.mark.parametrize("in_subgraph", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("first", ["bare", "addressed"])
+@pytest.mark.parametrize("then", ["nothing", "addressed", "bare"])
+def test_going_on_after_the_first_answer_never_answers_the_second_pause(saver, in_subgraph, fails, first, then):
+    between = after_an_outage(lambda answer: answer) if fails else lambda answer: answer
+    node = ("two", lambda state: {"value": [between(interrupt("Draft?")), interrupt("Send?")]})
+    graph = chain(saver, ("inner", chain(None, node)) if in_subgraph else node)
+    [pause] = graph.invoke({"left": 1}, on())["__interrupt__"]
+    sent = {"nothing": None, "bare": Command(resume=True), "addressed": Command(resume={pause.id: True})}
+    with contextlib.suppress(ConnectionError):
+        graph.invoke(sent[first], on())
+    if fails or then != "bare":  # Otherwise the second pause is on show, and a bare answer is meant for it.
+        assert [pause.value for pause in graph.invoke(sent[then], on())["__interrupt__"]] == ["Send?"]
+    assert graph.invoke(Command(resume="no"), on())["value"] == [True, "no"]
+
+
 def test_a_question_stays_open_after_an_answer_of_the_wrong_type(saver):
     threads = Threads(chain(saver, ("ask", lambda state: {"value": interrupt("How many?", response_schema=int)})))
     threads.run({"left": 1}, "t")
