@@ -25,6 +25,30 @@ from kit.private.langgraph.graphs import before_root_runs
 from kit.redaction import redact
 
 
+MOST_REMEMBERED = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """What a program changes in one call."""
+
+    signature: Signature | None
+    demos: list[Any]
+    keeps_demos: bool
+    config: dict[str, Any]
+    lm: dspy.BaseLM | None
+
+    def apply(self, predictor: dspy.Predict, signature: Signature, kwargs: dict[str, Any]) -> None:
+        if self.signature:
+            kwargs["signature"] = self.signature
+            share_refine_hint(signature, self.signature)
+        kwargs["demos"] = [*self.demos, *kwargs.get("demos", predictor.demos)] if self.keeps_demos else self.demos
+        if self.config:
+            kwargs["config"] = self.config | kwargs.get("config", {})
+        if self.lm:
+            kwargs["lm"] = _sampling_like(predictor.lm, self.lm)
+
+
 @dataclass
 class Binding:
     """A program's prompts, and how to tell which call takes which."""
@@ -33,6 +57,8 @@ class Binding:
     stand_ins: dict[str, dspy.Predict]
     functions: dict[str, Any]
     held: WeakKeyDictionary[dspy.Predict, dict[str, str | None]] = field(default_factory=WeakKeyDictionary)
+    # By node, signature and wording. Only a tuned graph fills it, since nothing edits its prompts.
+    remembered: dict[tuple[Any, ...], Tuning] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,27 +71,19 @@ class Scope:
     journal: Journal | None = None
     depth: int = field(default_factory=lambda: len(dspy.settings.caller_modules or ()))
 
-    def bind(self, predictor: dspy.Predict, prompt: Sighting, kwargs: dict[str, Any]) -> Slot | None:
-        """Rewrite `prompt` and `kwargs` with what the program holds for this call."""
+    def match(self, prompt: Sighting) -> tuple[Slot | None, Tuning | None]:
         slot = self.binding.catalog.match(prompt)
         stand_in = self.binding.stand_ins.get(slot.name) if slot else None
         if slot is None or stand_in is None:
-            return slot
+            return slot, None
         instructions = slot.tuned_instructions(stand_in)
         edited = slot.instructions not in (None, prompt.instructions)
         if edited and slot.source is None and (instructions or not slot.rebuilt):
             was, now = slot.instructions, redact(prompt.instructions)
             if was != now:
                 raise mismatch(f"The instructions of {slot.name} were {was!r} when it was tuned and are now {now!r}.")
-        if instructions:
-            kwargs["signature"] = _reworded(prompt.signature, instructions)
-            share_refine_hint(prompt.signature, kwargs["signature"])
-        kwargs["demos"] = [*stand_in.demos, *prompt.demos] if slot.keeps_demos else stand_in.demos
-        if stand_in.config:
-            kwargs["config"] = stand_in.config | kwargs.get("config", {})
-        if stand_in.lm:
-            kwargs["lm"] = _sampling_like(predictor.lm, stand_in.lm)
-        return slot
+        reworded = _reworded(prompt.signature, instructions) if instructions else None
+        return slot, Tuning(reworded, stand_in.demos, slot.keeps_demos, stand_in.config, stand_in.lm)
 
     def node(self) -> str:
         return "/".join(node_path(current_namespace())[self.levels_above :])
@@ -117,15 +135,24 @@ def _around_call(predictor: dspy.Predict, kwargs: dict[str, Any]) -> AbstractCon
                 fields = predictor.signature.input_fields, predictor.signature.output_fields
                 catalog.escaped.add(base_name("", *fields)[1:])
         return None
-    if predictor.signature.__module__ == "dspy.predict.refine":  # Refine's own critic is not the user's to tune.
+    own = predictor.signature
+    if own.__module__ == "dspy.predict.refine":  # Refine's own critic is not the user's to tune.
         return None
     passes = "demos" in kwargs, "signature" in kwargs
     while True:
-        signature = dspy.ensure_signature(kwargs["signature"]) if "signature" in kwargs else predictor.signature
-        node = scope.node()
-        holder = functools.partial(scope.holder, predictor, node)
-        prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, *passes)
-        slot = scope.bind(predictor, prompt, kwargs)
+        signature = dspy.ensure_signature(kwargs["signature"]) if "signature" in kwargs else own
+        node, remembered = scope.node(), scope.binding.remembered
+        slot, tuning = None, remembered.get(key := (node, signature, signature.__doc__))
+        if tuning is None:
+            holder = functools.partial(scope.holder, predictor, node)
+            prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, *passes)
+            slot, tuning = scope.match(prompt)
+            if slot and tuning and not (scope.journal or slot.rebuilt or prompt.needed_holder):
+                if len(remembered) >= MOST_REMEMBERED:
+                    remembered.clear()
+                remembered[key] = tuning
+        if tuning:
+            tuning.apply(predictor, signature, kwargs)
         if scope.journal:
             inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}
             return scope.journal.predictor_call(slot, inputs)

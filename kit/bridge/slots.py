@@ -36,6 +36,11 @@ class Sighting:
         self._holder = self._holder or self.find_holder()
         return self._holder
 
+    @property
+    def needed_holder(self) -> bool:
+        """Whether its node and signature were too little to name it."""
+        return self._holder is not None
+
 
 @dataclass(eq=False)
 class Slot:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing
 from typing import Any, ClassVar
 
 from langchain_core.runnables import RunnableConfig
@@ -30,7 +30,7 @@ class Tuned(Pregel):
         with closing(chunks):
             while True:
                 # Entered for each chunk, so that the code which reads the stream stays outside.
-                with _entered(scope):
+                with scope:
                     chunk = next(chunks, _END)
                 if chunk is _END:
                     return
@@ -41,23 +41,23 @@ class Tuned(Pregel):
         chunks: Any = super().astream(input, config, **options)
         async with aclosing(chunks):
             while True:
-                with _entered(scope):
+                with scope:
                     chunk = await anext(chunks, _END)
                 if chunk is _END:
                     return
                 yield chunk
 
     def bulk_update_state(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
-        with _entered(self._open_scope(config)):
+        with self._open_scope(config):
             return super().bulk_update_state(config, *args, **options)
 
     async def abulk_update_state(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
-        with _entered(self._open_scope(config)):
+        with self._open_scope(config):
             return await super().abulk_update_state(config, *args, **options)
 
-    def _open_scope(self, config: RunnableConfig | None) -> Scope:
+    def _open_scope(self, config: RunnableConfig | None) -> "_Entered":
         namespace = namespace_in((config or {}).get("metadata")) or current_namespace()
-        return Scope(self.kit_binding, len(node_path(namespace)), outer=active.get())
+        return _Entered(Scope(self.kit_binding, len(node_path(namespace)), outer=active.get()))
 
 
 def tune(graph: Pregel, binding: Binding, program: Any, fingerprint: str) -> Pregel:
@@ -77,14 +77,16 @@ def untune(graph: Tuned) -> Pregel:
     return twin
 
 
-@contextmanager
-def _entered(scope: Scope) -> Iterator[None]:
-    token = active.set(scope)
-    try:
-        yield
-    except Halt as halt:
-        if isinstance(halt.error, ProgramMismatch) and scope.outer is None:
-            raise halt.error from None
-        raise
-    finally:
-        active.reset(token)
+class _Entered:
+    """A class, and made once a run, since a stream enters it for every chunk."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._token = active.set(self._scope)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        active.reset(self._token)
+        if kind and isinstance(error, Halt) and isinstance(error.error, ProgramMismatch) and self._scope.outer is None:
+            raise error.error from None
