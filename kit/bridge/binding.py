@@ -24,7 +24,6 @@ from kit.private.dspy.predictors import share_refine_hint, wrap_predictors
 from kit.private.langgraph.graphs import before_root_runs
 from kit.redaction import redact
 
-
 MOST_REMEMBERED = 2048
 
 
