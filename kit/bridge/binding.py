@@ -57,7 +57,7 @@ class Binding:
     functions: dict[str, Any]
     held: WeakKeyDictionary[dspy.Predict, dict[str, str | None]] = field(default_factory=WeakKeyDictionary)
     # By node, signature and wording. Only a tuned graph fills it, since nothing edits its prompts.
-    remembered: dict[tuple[Any, ...], Tuning] = field(default_factory=dict)
+    remembered: dict[tuple[Any, ...], tuple[Slot | None, Tuning | None]] = field(default_factory=dict)
 
 
 @dataclass
@@ -70,7 +70,25 @@ class Scope:
     journal: Journal | None = None
     depth: int = field(default_factory=lambda: len(dspy.settings.caller_modules or ()))
 
-    def match(self, prompt: Sighting) -> tuple[Slot | None, Tuning | None]:
+    def bind(
+        self, predictor: dspy.Predict, signature: Signature, kwargs: dict[str, Any], passes: tuple[bool, bool]
+    ) -> Slot | None:
+        """Rewrite `kwargs` with what the program holds for this call."""
+        node, remembered = self.node(), self.binding.remembered
+        if (match := remembered.get(key := (node, signature, signature.__doc__))) is None:
+            holder = functools.partial(self.holder, predictor, node)
+            prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, *passes)
+            slot, _ = match = self._match(prompt)
+            if slot and not (self.journal or slot.rebuilt or prompt.needed_holder):
+                if len(remembered) >= MOST_REMEMBERED:
+                    remembered.clear()
+                remembered[key] = match
+        slot, tuning = match
+        if tuning:
+            tuning.apply(predictor, signature, kwargs)
+        return slot
+
+    def _match(self, prompt: Sighting) -> tuple[Slot | None, Tuning | None]:
         slot = self.binding.catalog.match(prompt)
         stand_in = self.binding.stand_ins.get(slot.name) if slot else None
         if slot is None or stand_in is None:
@@ -140,18 +158,7 @@ def _around_call(predictor: dspy.Predict, kwargs: dict[str, Any]) -> AbstractCon
     passes = "demos" in kwargs, "signature" in kwargs
     while True:
         signature = dspy.ensure_signature(kwargs["signature"]) if "signature" in kwargs else own
-        node, remembered = scope.node(), scope.binding.remembered
-        slot, tuning = None, remembered.get(key := (node, signature, signature.__doc__))
-        if tuning is None:
-            holder = functools.partial(scope.holder, predictor, node)
-            prompt = Sighting(node, signature, list(kwargs.get("demos", predictor.demos)), holder, *passes)
-            slot, tuning = scope.match(prompt)
-            if slot and tuning and not (scope.journal or slot.rebuilt or prompt.needed_holder):
-                if len(remembered) >= MOST_REMEMBERED:
-                    remembered.clear()
-                remembered[key] = tuning
-        if tuning:
-            tuning.apply(predictor, signature, kwargs)
+        slot = scope.bind(predictor, signature, kwargs, passes)
         if scope.journal:
             inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}
             return scope.journal.predictor_call(slot, inputs)

@@ -352,3 +352,16 @@ def test_refine_still_hints_a_predictor_whose_instructions_are_tuned():
     with dspy.context(lm=scripted_lm(reply), adapter=dspy.JSONAdapter()):
         tuned = mark(kit.GraphProgram(graph).discover(rows(1))).graph
         assert graph.invoke({"question": "?"})["answer"] == tuned.invoke({"question": "?"})["answer"] == "Try harder."
+
+
+def test_a_tuned_graph_sends_the_same_prompts_each_time_and_still_notices_an_edit(lm):
+    shared = dspy.Signature(QA)
+    tied, lone = [dspy.Predict(shared), dspy.Predict(shared)], dspy.Predict(QA)
+    graph = chain(("tie", lambda state: ask(tied[0], state) | ask(tied[1], state)), ("n", lambda s: ask(lone, s)))
+    tuned = mark(kit.GraphProgram(graph).discover(rows(2))).graph
+    for _ in range(2):
+        sent_by(lm, lambda: tuned.invoke({"question": "q"}))
+        assert [prompt.instructions for prompt in lm.prompts] == ["tuned0", "tuned1", "tuned2"]
+    lone.signature.instructions = "Edited in place."
+    with pytest.raises(kit.KitError, match="are now 'Edited in place"):
+        tuned.invoke({"question": "q"})
