@@ -23,6 +23,8 @@ from kit.optimize.racing import Track
 
 ROWS_A_ROOT = 30  # The allowance grows as the square root of the validation rows,
 MOST_PASSES = 4.3  # but never past so many passes over them.
+SMALL_RACE = 100  # With fewer runs than this, the openers would be judged on one batch,
+MOST_PASSES_OF_FEW = 8.5  # so a few rows may be passed over more often.
 FEWEST_ROWS = 40
 WITH_INSTRUCTIONS = 1.25
 MOST_HELD_OUT = 200
@@ -69,7 +71,8 @@ class Race(Teleprompter):
         if self.rows is not None:
             return int(self.rows)
         val_count = val_count or min(train_count // 2, MOST_HELD_OUT)
-        rows = max(FEWEST_ROWS, min(ROWS_A_ROOT * math.sqrt(val_count), MOST_PASSES * val_count))
+        floor = max(FEWEST_ROWS, min(SMALL_RACE, MOST_PASSES_OF_FEW * val_count))
+        rows = max(floor, min(ROWS_A_ROOT * math.sqrt(val_count), MOST_PASSES * val_count))
         return round(rows * (WITH_INSTRUCTIONS if self.reflection_lm else 1))
 
     def compile(

@@ -273,3 +273,8 @@ def test_tunes_a_graph():
         tuned = Race(exact, rows=40).compile(student, trainset=examples(14), valset=examples(7, start=1001))
         assert tuned.graph.invoke({"question": "kind3 new"})["answer"] == "label3"
         assert graph.invoke({"question": "kind3 new"})["answer"] == "unsure"
+
+
+@pytest.mark.parametrize(("val", "runs"), [(2, 40), (6, 51), (12, 100), (24, 103), (50, 212), (200, 424)])
+def test_the_default_allowance_follows_the_validation_rows(val, runs):
+    assert kit.Race(lambda example, prediction: True).planned_rows(100, val) == runs
