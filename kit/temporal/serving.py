@@ -15,8 +15,8 @@ from kit import progress
 from kit.evaluation.task import Task
 from kit.sources import split_target
 from kit.temporal.connection import connect, process_name
-from kit.temporal.graphs.adapting import NotAdaptable
 from kit.temporal.graphs.durable import DurableGraph
+from kit.temporal.graphs.errors import NotAdaptable
 from kit.temporal.rows.worker import RowService
 
 

@@ -26,6 +26,7 @@ from temporalio import workflow
 import kit
 from kit.temporal import DurableGraph, connection, timer
 from kit.temporal.graphs import retries
+from kit.temporal.graphs.errors import NotAdaptable
 from kit.testing import scripted_chat_model
 from tests.shapes import State, chain, mark, rows, two_steps
 
@@ -284,7 +285,7 @@ def test_what_a_history_must_not_hold_is_refused_by_name(server, start, value, c
     ],
 )
 def test_what_cannot_be_adapted_is_refused_by_name(graph, complaint):
-    with pytest.raises(kit.KitError, match=complaint):
+    with pytest.raises(NotAdaptable, match=complaint):
         DurableGraph(graph, "refused")
 
 

@@ -15,24 +15,19 @@ from langgraph.store.memory import InMemoryStore
 from temporalio import workflow
 from temporalio.langgraph import LangGraphPlugin
 
-from kit.errors import KitError
 from kit.evaluation.rows import digest
 from kit.private.langgraph.graphs import walk_nodes
 from kit.private.langgraph.remote import DEFAULT_MAX_STEPS, async_only, without_node_defaults
 from kit.temporal import connection
+from kit.temporal.graphs.errors import NoMemoryBetweenSteps, NotAdaptable
 from kit.temporal.graphs.messages import message_keys
 from kit.temporal.graphs.retries import Retries
-from kit.temporal.graphs.saver import NoMemoryBetweenSteps
 from kit.temporal.graphs.step import Host, Step
 from kit.temporal.graphs.workflow import Activity, Adapted
 from kit.temporal.payloads import VERSION
 from kit.temporal.timers import length_of
 
 LONGEST_STEP = timedelta(hours=1)
-
-
-class NotAdaptable(KitError):
-    """The graph uses something that a workflow cannot have."""
 
 
 def check(graph: Any) -> None:

@@ -9,20 +9,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
-from kit.errors import KitError
 from kit.private.langgraph.checkpoints import without_failed_output
 from kit.runtime.checkpoints.decoding import decode
 from kit.runtime.checkpoints.encoding import encode
 from kit.runtime.checkpoints.serde import Serializer
 from kit.runtime.ledger import Records
-
-
-class NoMemoryBetweenSteps(KitError):
-    def __init__(self, node: str) -> None:
-        super().__init__(
-            f"The subgraph in node {node!r} has checkpointer=True, and would forget between steps on Temporal. "
-            "Keep what it must remember in the outer graph's state."
-        )
+from kit.temporal.graphs.errors import NoMemoryBetweenSteps
 
 
 class TemporalHistory(BaseCheckpointSaver[str]):
