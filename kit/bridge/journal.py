@@ -64,11 +64,12 @@ class Journal(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **run: Any) -> None:
         metadata = run.get("metadata") or {}
-        namespace = namespace_in(metadata)
         is_node = any(tag.startswith("graph:step:") for tag in run.get("tags") or ())
-        is_within = (earlier := self._by_namespace.get(namespace)) and not earlier.ended
-        if not (is_node or (is_task_run(run.get("name"), metadata) and not is_within)):
+        if not (is_node or is_task_run(run.get("name"), metadata)):
             return
+        namespace = namespace_in(metadata)
+        if not is_node and (earlier := self._by_namespace.get(namespace)) and not earlier.ended:
+            return  # Something within the task that has the task's name.
         halt_if_stopped()
         caller, call = self._caller_of(namespace)
         position = (*caller.position, _sortable((call, metadata["langgraph_step"], metadata["langgraph_path"])))

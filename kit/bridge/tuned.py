@@ -88,5 +88,5 @@ class _Entered:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         active.reset(self._token)
-        if kind and isinstance(error, Halt) and isinstance(error.error, ProgramMismatch) and self._scope.outer is None:
+        if isinstance(error, Halt) and isinstance(error.error, ProgramMismatch) and self._scope.outer is None:
             raise error.error from None

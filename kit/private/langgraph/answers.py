@@ -18,6 +18,9 @@ from langgraph.types import Command, Interrupt
 
 from kit.runtime.answers import check_answer, is_request
 
+Applies = Callable[[dict[str, Any], list[Interrupt]], bool]
+_cases: list[Applies] = []
+
 
 class _Repeatable(dict[str, Any]):
     pass
@@ -29,15 +32,21 @@ def repeatable(answers: dict[str, Any]) -> dict[str, Any]:
     return _Repeatable(answers)
 
 
-def address_answers(applies: Callable[[dict[str, Any], list[Interrupt]], bool]) -> None:
+def address_answers(applies: Applies) -> None:
     """In runs for which `applies(settings, pauses)`, an answer reaches only the pause that was on show."""
+    _cases.append(applies)
+    _address_in_those_cases()
+
+
+@cache
+def _address_in_those_cases() -> None:
     first = PregelLoop._first
 
     @wraps(first)
     def first_with_addressed_answer(loop: PregelLoop, **options: Any) -> Any:
         writes = loop.checkpoint_pending_writes
         pending = [pause for status in read_task_statuses(writes).values() for pause in status.pending_interrupts]
-        if pending and applies(loop.config["configurable"], pending):
+        if pending and any(applies(loop.config["configurable"], pending) for applies in _cases):
             loop.checkpoint_pending_writes = [write for write in writes if write[:2] != (NULL_TASK_ID, RESUME)]
             if isinstance(loop.input, Command) and loop.input.resume is not None:
                 loop.input = _addressed(loop.input, pending)

@@ -65,7 +65,7 @@ def fork(saver: Checkpointer, source: CheckpointTuple, thread_id: str) -> None:
         writer = Writer(thread_id, uuid.uuid4().hex, None, saver.index.writer(original, "").program)
         origin = f"{original}@{source.checkpoint['id']}"
         extract(saver, source).write_to(saver, thread_id, forked_from=origin, **{WRITER: writer})
-        # The state may hold handles to long tool outputs. Effects and approvals stay with the original.
+        # The fork needs the handles to long tool outputs, and to know which pauses are answered. Effects stay behind.
         saver.execute(
             f"INSERT INTO kit_records SELECT ?, key, type, value FROM {_RECORDS_OF_TWO_KINDS} ON CONFLICT DO NOTHING",
             *(thread_id, original, "output:%", f"{ANSWERED}%"),
