@@ -41,4 +41,4 @@ def lm(monkeypatch):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("kit.models.patience.BACKOFF_SECONDS", (0.001, 0.001, 0.001))
+    monkeypatch.setattr("kit.models.retries.BACKOFF_SECONDS", (0.001, 0.001, 0.001))

@@ -10,18 +10,17 @@ from weakref import WeakKeyDictionary
 
 import dspy
 
+from kit import context
 from kit.bridge.catalog import Catalog, mismatch
 from kit.bridge.holders import called_as, held_by
 from kit.bridge.journal import Journal
 from kit.bridge.lanes import in_lanes
 from kit.bridge.slots import Sighting, Signature, Slot, base_name
-from kit.models import scope as model_scope
 from kit.models.meter import Meter, meter
-from kit.models.patience import supervision
-from kit.models.place import current_namespace, keep_caller, node_path
 from kit.private.dspy.batches import Work, wrap_batches
 from kit.private.dspy.predictors import share_refine_hint, wrap_predictors
 from kit.private.langgraph.graphs import before_root_runs
+from kit.private.langgraph.node_path import current_namespace, keep_caller, node_path
 from kit.redaction import redact
 
 MOST_REMEMBERED = 2048
@@ -141,13 +140,13 @@ def _before_root_run(metadata: dict[str, Any]) -> None:
 
 
 def _around_batch(function: Work, items: Sequence[Any]) -> Work:
-    return in_lanes(function, items) if active.get() or supervision() else function
+    return in_lanes(function, items) if active.get() or context.current().supervision else function
 
 
 def _around_call(predictor: dspy.Predict, kwargs: dict[str, Any]) -> AbstractContextManager[Any] | None:
     scope = active.get()
     if scope is None:
-        for reading in model_scope.current().meters:
+        for reading in context.current().meters:
             if catalog := _watching.get(reading):
                 fields = predictor.signature.input_fields, predictor.signature.output_fields
                 catalog.escaped.add(base_name("", *fields)[1:])

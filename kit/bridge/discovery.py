@@ -10,8 +10,8 @@ import dspy
 from kit.bridge.run import Paused, Run
 from kit.bridge.slots import Slot
 from kit.errors import KitError
-from kit.models.patience import describe, patiently, supervised
 from kit.models.replay import replayable
+from kit.models.retries import describe, supervised, with_retries
 
 THREAD_MEND = "Start it with `contextvars.copy_context().run`, or use `.batch()` or `Send`."
 
@@ -40,7 +40,7 @@ def sight(
             runs[-1].finish(on_event_loop)
 
         try:
-            patiently(attempt)
+            with_retries(attempt)
         except Paused:
             raise  # Whatever comes after the pause would stay unseen.
         except Exception as error:

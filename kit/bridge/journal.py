@@ -11,15 +11,16 @@ import dspy
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
+from kit import context
 from kit.bridge.lanes import next_place
 from kit.bridge.outcome import Outcome, PredictorCall, Step
 from kit.bridge.slots import Slot
+from kit.context import ToolCall
 from kit.models.meter import meter
-from kit.models.patience import halt_if_stopped, supervision
-from kit.models.place import current_namespace, namespace_in, node_path, without_task_ids
+from kit.models.retries import halt_if_stopped
 from kit.models.usage import Call
 from kit.private.langgraph.graphs import is_task_run
-from kit.runtime.rehearsal import ToolCall
+from kit.private.langgraph.node_path import current_namespace, namespace_in, node_path, without_task_ids
 
 
 @dataclass(eq=False)
@@ -98,7 +99,7 @@ class Journal(BaseCallbackHandler):
         halt_if_stopped()
         entry = Entry(slot, *self._place(current_namespace()), snapshot(inputs))
         self.entries.append(entry)
-        keep_calls = (current := supervision()) and current.keep_calls
+        keep_calls = (current := context.current().supervision) and current.keep_calls
         with meter(keep_calls=True) if keep_calls else nullcontext() as calls:
             entry.model_calls = calls.calls if calls else ()
             try:

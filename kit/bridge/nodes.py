@@ -11,8 +11,8 @@ from langgraph.config import get_config
 
 from kit.bridge.tokens import astream_call, stream_call
 from kit.errors import KitError
-from kit.models.place import current_node
 from kit.private.langgraph.graphs import custom_stream_writer, state_keys, sync_and_async
+from kit.private.langgraph.node_path import current_node
 
 Names = str | Sequence[str] | Mapping[str, str] | None
 _ABSENT = object()

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import dspy
 
+from kit.context import ToolCall
 from kit.errors import KitError
 from kit.models.usage import Call
 from kit.private.dspy.predictors import attached
-from kit.runtime.rehearsal import ToolCall
 
 
 class Step(NamedTuple):

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import START, StateGraph
 from langgraph.pregel import Pregel
 
+from kit import context
 from kit.bridge.binding import Binding, install
 from kit.bridge.catalog import Catalog, FrozenCatalog, ProgramMismatch, source_hash
 from kit.bridge.discovery import THREAD_MEND, nothing_found, sight
@@ -24,7 +25,7 @@ from kit.bridge.tuned import Tuned, tune, untune
 from kit.errors import Halt, KitError, halts_as_errors
 from kit.files import write_atomically
 from kit.models.budget import BudgetExceeded
-from kit.models.patience import patiently, supervision
+from kit.models.retries import with_retries
 from kit.private.dspy.predictors import mark_uncompiled
 from kit.private.langgraph.graphs import function_of, needs_event_loop, walk_nodes
 
@@ -49,11 +50,16 @@ class GraphProgram(dspy.Module):
         context: Any = None,
         max_steps: int | None = None,
         allow_effects: bool = False,
+        real_tools: Collection[str] = (),
+        stand_ins: Mapping[str, Any] | None = None,
+        row_timeout: float | None = None,
     ) -> None:
         super().__init__()
         install()
         self.source = _as_graph(graph)
-        self.options = RunOptions(on_interrupt, config, context, max_steps, allow_effects)
+        self.options = RunOptions(
+            on_interrupt, config, context, max_steps, allow_effects, real_tools, stand_ins or {}, row_timeout
+        )
         self.binding = Binding(Catalog(), {}, {path: function_of(node) for path, node in walk_nodes(self.source)})
         self.is_async = needs_event_loop(self.source)
         if isinstance(graph, Tuned):
@@ -88,7 +94,7 @@ class GraphProgram(dspy.Module):
                 return run.finish(self.is_async)
 
         with _mendable():
-            return dspy.settings.get("kit_row_gate", patiently)(attempt)
+            return (context.current().row_gate or with_retries)(attempt)
 
     async def aforward(self, **inputs: Any) -> dspy.Prediction:
         with _mendable(), self._traced(inputs) as run:
@@ -236,7 +242,7 @@ def _mendable() -> Iterator[None]:
     try:
         yield
     except Halt as halt:
-        if supervision() or isinstance(halt.error, BudgetExceeded):
+        if context.current().supervision or isinstance(halt.error, BudgetExceeded):
             raise
         with halts_as_errors():
             raise

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,14 +16,15 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt
 from pydantic import BaseModel
 
+from kit import context
 from kit.bridge.binding import Binding, Scope, active, watching_for_escapes
 from kit.bridge.isolation import sandboxed
 from kit.bridge.journal import Journal
 from kit.bridge.outcome import Outcome
+from kit.context import RunningRow, ToolCall
 from kit.errors import Halt, KitError
 from kit.private.dspy.predictors import attach
 from kit.runtime.loop import wait_for_users
-from kit.runtime.rehearsal import ToolCall, rehearsal
 
 MAX_STEPS = 200
 
@@ -39,6 +40,9 @@ class RunOptions:
     context: Any = None
     max_steps: int | None = None
     allow_effects: bool = False
+    real_tools: Collection[str] = ()
+    stand_ins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    row_timeout: float | None = None
 
 
 class Run:
@@ -77,11 +81,14 @@ class Run:
         )
         config["recursion_limit"] = self._max_steps
         trace: list[Any] = []
+        row = RunningRow(
+            repr(self.inputs), self.options.real_tools, self.options.stand_ins, self.options.allow_effects, self.graph
+        )
         failure: Exception | None = None
         with (
             dspy.context(trace=trace, caller_modules=[]),
             sandboxed(self.graph),
-            rehearsal(allow_effects=self.options.allow_effects) as rehearsed,
+            context.using(row=row),
             watching_for_escapes(self.binding.catalog),
         ):
             scope = active.set(Scope(self.binding, journal=self.journal))
@@ -103,7 +110,7 @@ class Run:
             finally:
                 var_child_runnable_config.reset(parent_run)
                 active.reset(scope)
-                self._close(trace, failure, rehearsed.tool_calls)
+                self._close(trace, failure, row.tool_calls)
 
     def _close(self, trace: list[Any], failure: Exception | None, kit_tool_calls: list[ToolCall]) -> None:
         self.outcome = self.journal.outcome(trace, failure)

@@ -6,7 +6,7 @@ from typing import Any
 import dspy
 from dspy.streaming import StreamListener, StreamResponse
 
-from kit.models.place import current_node
+from kit.private.langgraph.node_path import current_node
 
 Writer = Callable[[Any], None]
 

@@ -11,7 +11,7 @@ from langgraph.pregel import Pregel
 from kit.bridge.binding import Binding, Scope, active
 from kit.bridge.catalog import ProgramMismatch
 from kit.errors import Halt
-from kit.models.place import current_namespace, namespace_in, node_path
+from kit.private.langgraph.node_path import current_namespace, namespace_in, node_path
 
 _END = object()
 

@@ -92,7 +92,7 @@ def advance(args: argparse.Namespace, threads: "Threads", step: Callable[[], "Th
     """Take a step that runs the graph, showing its stream and then where the thread stands."""
     import kit
     from kit.models.failures import classify
-    from kit.models.patience import describe
+    from kit.models.retries import describe
     from kit.runtime.checkpoints import ProgramChanged
 
     kit.track()

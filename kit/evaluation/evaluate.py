@@ -22,7 +22,7 @@ from kit.evaluation.rows import Row, data_hash
 from kit.evaluation.runner import Checks, Job, Runner
 from kit.models.budget import Budget, BudgetExceeded
 from kit.models.meter import meter
-from kit.models.patience import ModelUnavailable
+from kit.models.retries import ModelUnavailable
 from kit.private.dspy.predictors import attach
 from kit.runtime.loop import on_this_loop
 

@@ -7,7 +7,7 @@ from contextvars import copy_context
 from queue import SimpleQueue
 from typing import TypeVar
 
-from kit.models.patience import Supervision
+from kit.context import Supervision
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -3,17 +3,17 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import dspy
 
-from kit import progress, tracking
+from kit import context, progress, tracking
 from kit.bridge.discovery import inputs_of
 from kit.bridge.journal import snapshot
 from kit.bridge.outcome import Outcome, Step
 from kit.bridge.program import GraphProgram
+from kit.context import RunningRow
 from kit.errors import Halt
 from kit.evaluation.metric import Grade, Metric, MetricError, UnsetField, grade
 from kit.evaluation.pool import as_finished
@@ -21,10 +21,9 @@ from kit.evaluation.rows import Row
 from kit.models.factory import suggested_workers
 from kit.models.failures import classify
 from kit.models.meter import meter
-from kit.models.patience import describe, patiently, supervised
 from kit.models.replay import replayable
+from kit.models.retries import describe, supervised, with_retries
 from kit.private.dspy.predictors import attached
-from kit.runtime.rehearsal import rehearsal
 
 Checks = Mapping[str, Callable[[dspy.Example, Step], Any]]
 
@@ -47,9 +46,6 @@ class Placement(Protocol):
 
     def adopt(self, program: GraphProgram) -> GraphProgram:
         """A copy whose calls run there, for optimizers that call the program themselves."""
-
-
-placement: ContextVar[Placement | None] = ContextVar("kit_placement", default=None)
 
 
 class _Steps(list[Any]):
@@ -88,7 +84,7 @@ class Runner:
 
     def stream(self, jobs: Sequence[Job], label: str) -> Generator[Row | Halt, None, None]:
         """Each job's row as it finishes, or the `Halt` that kept it from finishing."""
-        elsewhere = placement.get()
+        elsewhere = context.current().placement
         workers = self.workers or (elsewhere.capacity if elsewhere else suggested_workers(dspy.settings.lm))
         results = as_finished(self._run_or_halt, jobs, workers, supervised(self.keep_calls))
         with progress.bar(label, len(jobs)) as bar, closing(results):
@@ -98,7 +94,7 @@ class Runner:
 
     def _run_or_halt(self, job: Job) -> Row | Halt:
         try:
-            return elsewhere.run_job(self, job) if (elsewhere := placement.get()) else self.run_job(job)
+            return elsewhere.run_job(self, job) if (elsewhere := context.current().placement) else self.run_job(job)
         except Halt as halt:
             return halt
 
@@ -106,7 +102,7 @@ class Runner:
         inputs = inputs_of(job.example)
         tags = {"row": str(job.index), "trial": str(job.trial), "phase": job.label}
         with tracking.row_trace(job.label or "row", inputs, tags) as trace, replayable(job.trial):
-            row = patiently(lambda: self._attempt(job, inputs))
+            row = with_retries(lambda: self._attempt(job, inputs))
             row.trace_id = trace.id
             if trace.id:
                 scores = {} if self.metric is None else {"score": row.score, **row.parts}
@@ -115,9 +111,9 @@ class Runner:
 
     def _attempt(self, job: Job, inputs: dict[str, Any]) -> Row:
         row = Row(job.index, job.example, job.trial)
-        steps = _Steps()
+        steps, running = _Steps(), RunningRow(repr(inputs), allow_effects=self.allow_effects)
         started = time.perf_counter()
-        with meter(keep_calls=self.keep_calls) as spent, dspy.context(trace=steps), rehearsal(self.allow_effects):
+        with meter(keep_calls=self.keep_calls) as spent, dspy.context(trace=steps), context.using(row=running):
             try:
                 row.prediction = job.program(**inputs)
                 outcome = attached(row.prediction)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from types import TracebackType
 
+from kit import context
 from kit.errors import Halt, KitError
-from kit.models import scope
+from kit.models.hooks import install
 from kit.models.prices import Price
 from kit.models.usage import Call, Usage, format_dollars
 
@@ -53,8 +54,9 @@ class Budget:
         self._earlier_seconds = 0.0
 
     def __enter__(self) -> Budget:
-        budgets = scope.current().budgets
-        scope.enter(budgets=budgets if self in budgets else (*budgets, self))
+        install()
+        budgets = context.current().budgets
+        context.enter(budgets=budgets if self in budgets else (*budgets, self))
         with _lock:
             if not self._open_blocks:
                 self._opened_at = time.monotonic()
@@ -65,9 +67,9 @@ class Budget:
         with _lock:
             self._earlier_seconds = self._elapsed() if self._open_blocks == 1 else self._earlier_seconds
             self._open_blocks -= 1
-        scope.leave()
+        context.leave()
         # Another budget's halt stays a halt, or a node between the two blocks could swallow it.
-        if self not in scope.current().budgets:
+        if self not in context.current().budgets:
             for refusal in _refusals(error):
                 if refusal.budget is self:
                     raise refusal from None

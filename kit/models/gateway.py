@@ -7,21 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+from kit import context
 from kit.errors import Halt
-from kit.models import budget, failures, scope
+from kit.models import budget, failures
 from kit.models.meter import announce
-from kit.models.place import current_node
 from kit.models.prices import Price
 from kit.models.usage import Call
+from kit.private.langgraph.node_path import current_node
 
 Result = TypeVar("Result")
 
-# A model that wraps another is one call: the outer one is counted and the inner one passes straight through.
-_sending: ContextVar["Exchange[Any] | None"] = ContextVar("kit_model_exchange", default=None)
 _in_flight: dict[str, Future[None]] = {}
 _in_flight_lock = threading.Lock()
 
@@ -49,7 +47,7 @@ class Exchange(ABC, Generic[Result]):
 
     def admit(self) -> None:
         """Ask the budgets, just before a request is sent."""
-        if budgets := scope.current().budgets:
+        if budgets := context.current().budgets:
             budget.admit(budgets, self.model, self.price)
 
     def count(self, result: Result, *, replayed: bool = False) -> Result:
@@ -62,20 +60,19 @@ class Exchange(ABC, Generic[Result]):
 
     @contextmanager
     def sending(self) -> Iterator[None]:
-        token = _sending.set(self)
         try:
-            yield
+            with context.using(sending=self):
+                yield
         except (Exception, Halt) as error:
             failures.blame(error, self.model)
-            for meter in scope.current().meters:
+            for meter in context.current().meters:
                 meter.failures.append(error)
             raise
-        finally:
-            _sending.reset(token)
 
 
 def being_sent() -> Exchange[Any] | None:
-    return _sending.get()
+    """A model that wraps another is one call: the outer one is counted and the inner one passes straight through."""
+    return context.current().sending
 
 
 def run(exchange: Exchange[Result], send: Callable[[], Result]) -> Result:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kit.models import scope
+from kit import context
 from kit.models.hooks import install
 from kit.models.usage import Call, Usage
 
@@ -32,8 +32,9 @@ class Meter:
 @contextmanager
 def meter(keep_calls: bool = False) -> Iterator[Meter]:
     """Count the DSPy and LangChain chat calls made in the block, and keep the errors that they finally raised."""
+    install()
     reading = Meter(keep_calls)
-    with scope.narrowed(meters=(*scope.current().meters, reading)):
+    with context.using(meters=(*context.current().meters, reading)):
         yield reading
 
 
@@ -46,7 +47,7 @@ def observe(listener: Callable[[Call], None]) -> Callable[[], object]:
 
 
 def announce(call: Call) -> None:
-    here = scope.current()
+    here = context.current()
     for budget in here.budgets:
         budget.record(call)
     for reading in here.meters:

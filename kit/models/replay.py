@@ -2,9 +2,11 @@
 
 from contextlib import AbstractContextManager
 
-from kit.models import scope
+from kit import context
+from kit.models.hooks import install
 
 
-def replayable(trial: int = 0) -> AbstractContextManager[None]:
+def replayable(trial: int = 0) -> AbstractContextManager[object]:
     """Cache LangChain chat calls beside DSPy's, by whole request. Each trial has its own replies from both."""
-    return scope.narrowed(trial=trial)
+    install()
+    return context.using(trial=trial)

@@ -23,7 +23,7 @@ from kit.evaluation.runner import Checks
 from kit.models.budget import Budget
 from kit.models.factory import suggested_workers
 from kit.models.meter import meter
-from kit.models.patience import ModelUnavailable
+from kit.models.retries import ModelUnavailable
 from kit.models.usage import Usage
 from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate

@@ -5,15 +5,13 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-import dspy
-
+from kit import context
 from kit.bridge.program import GraphProgram
 from kit.errors import Halt, KitError
 from kit.evaluation.metric import PASS_MARK
-from kit.evaluation.runner import placement
 from kit.models.budget import BudgetExceeded
-from kit.models.patience import supervised
 from kit.models.replay import replayable
+from kit.models.retries import supervised
 from kit.optimize import optimizers
 from kit.optimize.race import Race
 from kit.optimize.splits import Splits
@@ -49,9 +47,9 @@ class Search:
         return tuned
 
     def _once(self, student: GraphProgram, splits: Splits, reserve: Reserve) -> GraphProgram:
-        copy = elsewhere.adopt(student) if (elsewhere := placement.get()) else student.deepcopy()
+        copy = elsewhere.adopt(student) if (elsewhere := context.current().placement) else student.deepcopy()
         try:
-            with supervised(), replayable(), dspy.context(kit_row_gate=reserve.gate), redirect_stdout(sys.stderr):
+            with supervised(), replayable(), context.using(row_gate=reserve.gate), redirect_stdout(sys.stderr):
                 tuned = optimizers.run(self.optimizer, copy, splits)
         except Halt as halt:
             if not isinstance(halt.error, BudgetExceeded):

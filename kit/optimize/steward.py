@@ -10,16 +10,16 @@ from typing import Any
 
 import dspy
 
+from kit import context
 from kit.bridge.outcome import outcome_of
 from kit.bridge.program import GraphProgram
 from kit.errors import Halt
 from kit.evaluation.metric import PASS_MARK, Metric, grade
 from kit.evaluation.rows import cause_of
 from kit.evaluation.statistics import mean_interval
-from kit.models import scope
 from kit.models.budget import BudgetExceeded
 from kit.models.meter import meter
-from kit.models.patience import describe, patiently
+from kit.models.retries import describe, with_retries
 
 MARGIN = 1.15
 RECENT_ROWS = 20
@@ -32,7 +32,7 @@ class Reserve:
     """
 
     def __init__(self, rows: int, workers: int, per_row: dict[str, float]) -> None:
-        self._budgets, self._rows, self._workers = scope.current().budgets, rows, workers
+        self._budgets, self._rows, self._workers = context.current().budgets, rows, workers
         self._price = dict(per_row)
         self._recent: defaultdict[str, list[float]] = defaultdict(list)
         self._in_flight = 0
@@ -44,7 +44,7 @@ class Reserve:
         started = time.perf_counter()
         with meter() as spent:
             try:
-                return patiently(run_row)
+                return with_retries(run_row)
             except Exception as error:
                 self.crashes[cause_of(describe(error))] += 1
                 raise
@@ -82,7 +82,7 @@ class Scoreboard:
     def watched(
         self, example: Any, prediction: Any, trace: Any = None, pred_name: Any = None, pred_trace: Any = None
     ) -> Any:
-        result = patiently(lambda: grade(self.metric, example, prediction, trace, pred_name, pred_trace))
+        result = with_retries(lambda: grade(self.metric, example, prediction, trace, pred_name, pred_trace))
         if trace is not None and pred_name is None:
             self.bootstrapped += result.score >= self.threshold
             self.failures[result.feedback or "The metric gave a score below the pass mark."] += 1

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import wraps
 from typing import Any
 
-from kit.models import scope
+from kit import context
 
 
 def install() -> None:
@@ -14,16 +14,18 @@ def install() -> None:
     submit: Any = ThreadPoolExecutor.submit
 
     @wraps(start)
-    def start_in_scope(thread: threading.Thread) -> None:
-        scope.bequeath(thread)
+    def start_in_context(thread: threading.Thread) -> None:
+        context.pass_to(thread)
         start(thread)
 
     @wraps(submit)
-    def submit_in_scope(pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        # Subclasses that run jobs in other interpreters pickle them, which a scope cannot survive.
+    def submit_in_context(
+        pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Future[Any]:
+        # Subclasses that run jobs in other interpreters pickle them, which a context cannot survive.
         if type(pool).__name__ == "InterpreterPoolExecutor":
             return submit(pool, job, *args, **kwargs)
-        return submit(pool, scope.job_of(scope.current())(job), *args, **kwargs)
+        return submit(pool, context.job_of(context.current())(job), *args, **kwargs)
 
-    threading.Thread.start = start_in_scope  # type: ignore[method-assign, assignment]
-    ThreadPoolExecutor.submit = submit_in_scope  # type: ignore[method-assign, assignment]
+    threading.Thread.start = start_in_context  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign, assignment]

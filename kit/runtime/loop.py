@@ -11,18 +11,17 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from typing import Any, TypeVar
 
+from kit import context
 from kit.errors import Halt, KitError
-from kit.models.patience import cancellable
 from kit.private import httpcore
 
 T = TypeVar("T")
 
 _ANOTHER_LOOP = ("different event loop", "attached to a different loop", "Event loop is closed")
 _starting = threading.Lock()
-_callers_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("kit_callers_loop", default=None)
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
@@ -39,7 +38,7 @@ def wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop 
 
 
 def users_loop() -> asyncio.AbstractEventLoop:
-    return _callers_loop.get() or _own_loop()
+    return context.current().loop or _own_loop()
 
 
 def wait_for_users(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -55,16 +54,14 @@ def wait_for_users(coroutine: Coroutine[Any, Any, T]) -> T:
 
 async def on_this_loop(work: Callable[[], T]) -> T:
     """Run an evaluation or a compile in a thread, and the user's async code within it on the running loop."""
-    loop = asyncio.get_running_loop()
+    loop, cancelled = asyncio.get_running_loop(), threading.Event()
     # Not the loop's own few threads: the work waits for nodes that need them.
-    with ThreadPoolExecutor(1) as thread, cancellable() as cancel:
-        context = copy_context()
-        context.run(_callers_loop.set, loop)
-        outcome = loop.run_in_executor(thread, context.run, work)
+    with ThreadPoolExecutor(1) as thread, context.using(loop=loop, cancelled=cancelled):
+        outcome = loop.run_in_executor(thread, copy_context().run, work)
         try:
             return await asyncio.shield(outcome)
         finally:
-            cancel()
+            cancelled.set()
             while not outcome.done():  # The rows in flight need this loop in order to end.
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([outcome])

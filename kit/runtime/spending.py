@@ -6,11 +6,10 @@ from typing import Annotated, Any
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.types import Command
 
+from kit import context
 from kit.errors import KitError
-from kit.models import scope
 from kit.models.meter import Meter, meter
 from kit.private.langgraph.tasks import as_runnable
-from kit.runtime.rehearsal import current_rehearsal
 
 Amounts = dict[str, float | None]
 
@@ -20,7 +19,7 @@ def budget_spent(*, reserve: int = 0) -> bool:
 
     An evaluation's budget does not count: a row that gave up for lack of it would be scored as a wrong answer.
     """
-    budgets = () if current_rehearsal() else scope.current().budgets
+    budgets = () if context.current().row else context.current().budgets
     remaining = [item for budget in budgets for item in budget.remaining().items()]
     return any(left is not None and left <= (reserve if name == "calls" else 0) for name, left in remaining)
 

@@ -13,7 +13,7 @@ from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, Tele
 from temporalio.service import RPCError
 
 from kit.errors import KitError
-from kit.models.patience import ModelUnavailable
+from kit.models.retries import ModelUnavailable
 from kit.redaction import add_secret, redact
 
 CONNECT_SECONDS = 15.0

@@ -7,8 +7,8 @@ from typing import Any
 
 from langchain_core.runnables import Runnable
 
+from kit import context
 from kit.private.langgraph.graphs import sync_and_async
-from kit.runtime.rehearsal import current_rehearsal
 
 Seconds = Callable[[Any], float]
 
@@ -20,7 +20,7 @@ def timer(seconds: float | Seconds) -> Runnable[Any, Any]:
     """
 
     def length(state: Any) -> float:
-        return 0 if current_rehearsal() else max(0, seconds(state) if callable(seconds) else seconds)
+        return 0 if context.current().row else max(0, seconds(state) if callable(seconds) else seconds)
 
     def wait(state: Any) -> None:
         time.sleep(length(state))

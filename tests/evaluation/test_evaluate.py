@@ -198,7 +198,7 @@ def test_a_misspelt_field_is_refused_or_named(lm):
 
 
 def test_an_address_where_nothing_listens_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr("kit.models.patience.BACKOFF_SECONDS", (600,))
+    monkeypatch.setattr("kit.models.retries.BACKOFF_SECONDS", (600,))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"

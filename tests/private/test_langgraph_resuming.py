@@ -9,8 +9,8 @@ from langgraph.pregel import _algo
 from langgraph.pregel._loop import PregelLoop
 from langgraph.types import interrupt
 
-from kit.models.place import current_namespace
 from kit.private.langgraph.graphs import is_task_run
+from kit.private.langgraph.node_path import current_namespace
 from tests.runtime.checkpoints.shapes import chain, on
 
 

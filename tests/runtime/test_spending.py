@@ -8,8 +8,8 @@ from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 import kit
+from kit.context import RunningRow, using
 from kit.models.budget import BudgetExceeded
-from kit.runtime.rehearsal import rehearsal
 from kit.runtime.spending import Spent, budget_spent, metered, over
 from kit.testing import scripted_lm
 
@@ -47,7 +47,7 @@ def test_an_edge_reaches_a_designed_exit_first(caps, reserve, calls):
 def test_an_evaluations_budget_never_changes_a_rows_route():
     with kit.Budget(calls=0):
         assert budget_spent()
-        with rehearsal():
+        with using(row=RunningRow()):
             assert not budget_spent()
 
 

@@ -9,7 +9,7 @@ import pytest
 import kit
 import kit.tracking
 from kit.bridge.outcome import outcome_of
-from kit.models.patience import ModelRefused
+from kit.models.retries import ModelRefused
 from kit.temporal import Fleet
 from kit.temporal.payloads import unpack
 from kit.testing import scripted_lm

@@ -21,7 +21,8 @@ from dspy.clients.lm15_boundary import history_messages, request_kwargs
 from dspy.clients.model_metadata import model_info
 from dspy.utils.callback_context import ACTIVE_CALL_ID
 
-from kit.models import gateway, scope
+from kit import context
+from kit.models import gateway
 from kit.models.identity import digest, identity
 from kit.models.prices import Price, cost, input_share, stated_price
 from kit.models.usage import Call
@@ -98,7 +99,7 @@ def cache_put(request: dict[str, Any], record: Any) -> None:
 
 
 def _disk_only() -> bool:
-    return bool(dspy.cache.enable_disk_cache and scope.current().meters)
+    return bool(dspy.cache.enable_disk_cache and context.current().meters)
 
 
 class DspyExchange(gateway.Exchange[CallResult]):
@@ -106,7 +107,7 @@ class DspyExchange(gateway.Exchange[CallResult]):
         self.lm = lm
         self.engine = lm._capability_engine
         self.answered: list[CallResult] = []
-        trial = scope.current().trial or 0
+        trial = context.current().trial or 0
         self.call = replace(call, request=self._sampled(call, trial), cache=False)
         self.request = self._cache_request(call, trial) if call.cache else None
         super().__init__(lm.model, cache_key(self.request) if self.request else None)
@@ -275,7 +276,7 @@ def _bound_history() -> None:
     @wraps(record_history)
     def record_recent_history(client: Any, entry: dict[str, Any]) -> None:
         record_history(client, entry)
-        if scope.current().meters:
+        if context.current().meters:
             owners = (client, *(dspy.settings.caller_modules or ()))
             for history in (base_lm.GLOBAL_HISTORY, *(owner.history for owner in owners)):
                 del history[:-METERED_HISTORY]

@@ -16,7 +16,8 @@ from langchain_core.messages import (
 )
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from kit.models import gateway, scope
+from kit import context
+from kit.models import gateway
 from kit.models.identity import digest, fingerprint, identity
 from kit.models.prices import Price, cost, input_share, stated_price
 from kit.models.usage import Call
@@ -58,7 +59,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
     open_entry: ClassVar[Callable[[Callable[[], Any]], Entry | None]] = staticmethod(lambda describe: None)
 
     def __init__(self, model: BaseChatModel, messages: list[BaseMessage], options: dict[str, Any], run: Any) -> None:
-        trial = scope.current().trial
+        trial = context.current().trial
         self.messages, self.options = messages, options
         self.own_cache = _own_cache(model)
         self.request = self._cache_request(model, trial) if trial is not None and model.cache is not False else None

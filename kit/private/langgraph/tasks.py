@@ -15,8 +15,8 @@ from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph.pregel import _retry
 from langgraph.pregel._algo import LazyAtomicCounter
 
-from kit.models.place import without_task_ids
 from kit.private.langgraph.answers import address_answers
+from kit.private.langgraph.node_path import without_task_ids
 from kit.runtime.answers import is_request
 from kit.runtime.ledger import records_of
 

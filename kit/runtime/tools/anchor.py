@@ -5,10 +5,10 @@ import time
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
+from kit import context
 from kit.errors import KitError
 from kit.private.langgraph.tasks import Task
 from kit.runtime.ledger import Records
-from kit.runtime.rehearsal import current_rehearsal
 from kit.runtime.tools.values import digest
 
 CHECKPOINT_WAIT_SECONDS = 30
@@ -19,7 +19,7 @@ def anchor(task: Task, records: Records) -> str:
     levels = task.namespace.split("|")
     for depth in range(1, len(levels)):
         records.claim(task.thread_id, f"nested:{'|'.join(levels[:depth])}", True)
-    if current_rehearsal():  # its thread ends with its process anyway
+    if context.current().row:  # its thread ends with its process anyway
         return digest(task.thread_id, task.namespace)
     saved = [_when_saved(task, namespace, checkpoint) for namespace, checkpoint in task.checkpoints.items()]
     if len(levels) > 1:

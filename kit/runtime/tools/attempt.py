@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from kit import context
 from kit.errors import KitError
 from kit.private.langgraph.tasks import Task, current_task
 from kit.runtime.ledger import Records, records_of
-from kit.runtime.rehearsal import current_rehearsal
 from kit.runtime.tools.anchor import anchor
 from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.siblings import Siblings
@@ -95,9 +95,9 @@ class Attempt:
 
 
 def current_attempt() -> Attempt | None:
-    """None where nothing can pause or resume: outside a graph, without records, or in a rehearsal."""
-    task, rehearsal = current_task(), current_rehearsal()
-    if task is None or (rehearsal and not rehearsal.allow_effects):
+    """None where nothing can pause or resume: outside a graph, without records, or in an evaluation."""
+    task, row = current_task(), context.current().row
+    if task is None or (row and not row.allow_effects):
         return None
     records = records_of(task.saver)
     return None if records is None else Attempt(task, records)

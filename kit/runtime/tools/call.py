@@ -14,10 +14,11 @@ from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
+from kit import context
+from kit.context import ToolCall
 from kit.errors import Halt, KitError
 from kit.private.langgraph.tasks import current_task
 from kit.runtime.loop import is_running, users_loop, wait_for_users
-from kit.runtime.rehearsal import ToolCall, current_rehearsal
 from kit.runtime.tools.arguments import Arguments, InvalidArguments
 from kit.runtime.tools.attempt import current_attempt, pack
 from kit.runtime.tools.effects import Effect
@@ -89,8 +90,8 @@ class Call:
 
     def _prepare(self) -> Any:
         spec = self._spec
-        if rehearsal := current_rehearsal():
-            rehearsal.tool_calls.append(ToolCall(spec.name, dict(self._given)))
+        if row := context.current().row:
+            row.tool_calls.append(ToolCall(spec.name, dict(self._given)))
         try:
             self._values = spec.arguments.validate(self._given)
         except InvalidArguments as problem:
@@ -98,18 +99,18 @@ class Call:
         self._context = spec.arguments.from_context()
         if not spec.once:
             return _NOT_YET
-        if rehearsal and spec.stand_in:
+        if row and spec.stand_in:
             self._function = spec.stand_in
-        elif rehearsal and not rehearsal.allow_effects:
+        elif row and not row.allow_effects:
             raise Halt(
                 KitError(
                     f"The tool {spec.name} has real effects, and this run is an evaluation, a compile or a replay. "
                     "Give it a stand_in=, or pass allow_effects=True."
                 )
             )
-        elif rehearsal and self._attempt is None and not spec.approve:
+        elif row and self._attempt is None and not spec.approve:
             pass  # a row that cannot be resumed has nothing to repeat
-        elif self._attempt is None or (self._attempt.task.saves_only_at_exit and not rehearsal):
+        elif self._attempt is None or (self._attempt.task.saves_only_at_exit and not row):
             raise KitError(f"The tool {spec.name} must run only once, but {_missing_guarantee()}")
         else:
             self._effect = Effect(self._attempt, self._key, spec.name, self._given, spec.arguments.validate)

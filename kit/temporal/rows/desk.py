@@ -5,8 +5,9 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from kit import context
 from kit.errors import Halt
-from kit.models import budget, scope
+from kit.models import budget
 from kit.models.prices import Price
 from kit.models.usage import Call
 from kit.runtime.checkpoints.decoding import decode
@@ -26,7 +27,7 @@ class Account:
         self.id = uuid.uuid4().hex
         self.refusal: Halt | None = None
         self._setup, self._packed = setup, b""
-        self._scope = scope.current()
+        self._scope = context.current()
         self._recorded: dict[str, int] = {}
         self._admitted: set[tuple[str, int]] = set()
         self._pieces: dict[str, dict[int, bytes]] = {}

@@ -6,10 +6,10 @@ from typing import Any
 
 import dspy
 
+from kit import context
 from kit.bridge.journal import Journal
 from kit.bridge.outcome import Outcome
 from kit.bridge.program import GraphProgram
-from kit.evaluation.runner import placement
 from kit.private.dspy.predictors import attach
 from kit.temporal.rows.results import Result
 
@@ -24,14 +24,11 @@ class Dispatched(GraphProgram):
         return twin
 
     def explore(self, examples: list[dspy.Example], workers: int) -> list[Exception]:
-        token = placement.set(None)  # Discovery needs the predictors themselves.
-        try:
+        with context.using(placement=None):  # Discovery needs the predictors themselves.
             return super().explore(examples, workers)
-        finally:
-            placement.reset(token)
 
     def _start(self, inputs: dict[str, Any]) -> Any:
-        fleet: Any = placement.get()
+        fleet: Any = context.current().placement
         if fleet is None:
             return super()._start(inputs)
         return _RemoteRun(self, lambda: fleet.run_unscored(self, inputs))

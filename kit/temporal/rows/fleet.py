@@ -10,18 +10,18 @@ from typing import Any, Self
 
 import dspy
 
+from kit import context
 from kit.bridge.catalog import FrozenCatalog
 from kit.bridge.discovery import inputs_of
 from kit.bridge.program import GraphProgram, as_program
 from kit.bridge.run import Run
 from kit.errors import Halt, KitError
 from kit.evaluation.rows import Row, digest
-from kit.evaluation.runner import Job, Runner, placement
+from kit.evaluation.runner import Job, Runner
 from kit.evaluation.task import Task
-from kit.models import scope
 from kit.models.budget import Budget, BudgetError
-from kit.models.patience import halt_if_stopped, patiently, supervision
 from kit.models.replay import replayable
+from kit.models.retries import halt_if_stopped, with_retries
 from kit.redaction import redact
 from kit.runtime.loop import wait_for
 from kit.temporal import connection
@@ -66,11 +66,11 @@ class Fleet:
 
     def __enter__(self) -> Self:
         wait_for(self._open())
-        self._token = placement.set(self)
+        context.enter(placement=self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        placement.reset(self._token)
+        context.leave()
         wait_for(self._session.close(finished=not (error or self._cut_short or self._session.desk.accounts)))
 
     async def _open(self) -> None:
@@ -102,7 +102,7 @@ class Fleet:
             return row.prediction
 
         try:
-            dspy.settings.get("kit_row_gate", lambda run: run())(attempt)
+            (context.current().row_gate or (lambda run: run()))(attempt)
         except Halt:
             self._cut_short = True
             raise
@@ -110,7 +110,7 @@ class Fleet:
 
     def run_unscored(self, program: GraphProgram, inputs: dict[str, Any]) -> Result:
         self._check(program)
-        job = Job(program, dspy.Example(inputs).with_inputs(*inputs), 0, scope.current().trial or 0)
+        job = Job(program, dspy.Example(inputs).with_inputs(*inputs), 0, context.current().trial or 0)
         return self._fulfil(job, None)[1]
 
     def leave_unfinished(self) -> None:
@@ -166,7 +166,7 @@ class Fleet:
         )
 
     def _order(self, ticket: Ticket, account: Account) -> Receipt:
-        key, watch = self._key(ticket), supervision()
+        key, watch = self._key(ticket), context.current().supervision
         afresh, cut_off = False, 0
         while cut_off < MOST_ORDERS:
             halt_if_stopped()
@@ -209,7 +209,7 @@ class Fleet:
         if result.findings.teach(catalog, inputs) and catalog.slots and not isinstance(catalog, FrozenCatalog):
             with self._sighting, replayable(job.trial), suppress(Exception):
                 if result.findings.teach(catalog, inputs):
-                    patiently(
+                    with_retries(
                         lambda: Run(program.source, program.binding, program.options, inputs).finish(program.is_async)
                     )
 

@@ -6,12 +6,12 @@ from typing import Any
 import dspy
 
 from kit.bridge.outcome import Outcome, PredictorCall, Step
+from kit.context import ToolCall
 from kit.errors import Halt, KitError
 from kit.evaluation.rows import Row
 from kit.evaluation.runner import Job
 from kit.models.usage import Call, Usage
 from kit.private.dspy.predictors import attach
-from kit.runtime.rehearsal import ToolCall
 from kit.temporal.payloads import Raised, portable, travels
 from kit.temporal.rows.prompts import Findings
 

@@ -15,7 +15,7 @@ from temporalio.worker import Worker
 
 from kit.errors import KitError
 from kit.evaluation.rows import digest
-from kit.models.patience import Stopped
+from kit.models.retries import Stopped
 from kit.temporal import connection
 from kit.temporal.rows.desk import Desk
 from kit.temporal.rows.roster import Roster

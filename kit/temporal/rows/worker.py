@@ -12,14 +12,14 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.worker import Worker
 
+from kit import context
 from kit.bridge.outcome import Outcome
 from kit.bridge.program import as_program
 from kit.errors import Halt, KitError
 from kit.evaluation.rows import digest
 from kit.evaluation.runner import Job, Runner
 from kit.evaluation.task import SPLITS, Task
-from kit.models import scope
-from kit.models.patience import describe, patiently, supervised
+from kit.models.retries import describe, supervised, with_retries
 from kit.private.dspy.predictors import attached
 from kit.temporal import connection
 from kit.temporal.activities import in_thread
@@ -85,7 +85,7 @@ class RowService:
         budget = CallersBudget(line, ticket.caps)
         receipt = Receipt(ticket.account, line.attempt, self._introduction.name, budget.ended)
         try:
-            with scope.narrowed(budgets=(budget, *scope.current().budgets)), supervised(ticket.keep_calls) as watch:
+            with context.using(budgets=(budget, *context.current().budgets)), supervised(ticket.keep_calls) as watch:
                 watch.stop = stop
                 receipt.result = result = self._run(ticket, self._setup(ticket, line))
             if len(packed := pack(receipt)) <= LARGEST and not holds_credential(result):
@@ -113,7 +113,7 @@ class RowService:
 
         def noting_errors(attempt: Callable[[], dspy.Prediction]) -> dspy.Prediction:
             try:
-                return patiently(attempt)
+                return with_retries(attempt)
             except Exception as error:
                 errors.append(error)
                 raise
@@ -124,7 +124,8 @@ class RowService:
         job = Job(program, example, ticket.index, ticket.trial, ticket.bootstrapping, ticket.label)
         with (
             self._traces.following(ticket.tracing),
-            dspy.context(lm=setup.lm, kit_row_gate=noting_errors),
+            dspy.context(lm=setup.lm),
+            context.using(row_gate=noting_errors),
             program.binding.catalog.discovering(),
         ):
             row = runner.run_job(job)

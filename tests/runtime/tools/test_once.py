@@ -9,8 +9,8 @@ from langgraph.func import entrypoint, task
 from langgraph.types import Command, RetryPolicy, Send
 
 import kit
+from kit.context import RunningRow, using
 from kit.errors import Halt
-from kit.runtime.rehearsal import rehearsal
 from kit.runtime.tools import ToolError, anchor, effect_key, settle, unknown_effects
 
 ANN = ("send", {"to": "ann"})
@@ -234,7 +234,7 @@ def test_other_places_where_the_guarantee_cannot_be_given(parts, send, sent):
 
 
 def test_a_rehearsal_runs_the_stand_in_or_halts(host, send, sent):
-    with rehearsal() as seen:
+    with using(row=(seen := RunningRow())):
         run = host([kit.tool(send, approve=True, stand_in=lambda to, text: f"as if to {to}")], [ANN], saver=None)
         assert run.start().results == ["as if to ann"]
         assert seen.tool_calls == [ANN]
@@ -244,7 +244,7 @@ def test_a_rehearsal_runs_the_stand_in_or_halts(host, send, sent):
 
 
 def test_a_rehearsal_may_be_allowed_real_effects(send, sent):
-    with rehearsal(allow_effects=True):
+    with using(row=RunningRow(allow_effects=True)):
         kit.tool(send, once=True)("ann")
     assert sent == ["ann"]
 

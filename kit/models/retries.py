@@ -2,14 +2,12 @@
 
 import logging
 import random
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import TypeVar
 
-import dspy
-
+from kit import context
+from kit.context import Supervision
 from kit.errors import Halt, KitError
 from kit.models.failures import classify, never_reached
 from kit.models.meter import meter
@@ -34,52 +32,32 @@ class Stopped(KitError):
     """The evaluation that this row belongs to has ended."""
 
 
-@dataclass
-class Supervision:
-    """Marks code that runs for an evaluation or a compile, whose top level turns a `Halt` into a result."""
-
-    stop: threading.Event = field(default_factory=threading.Event)
-    keep_calls: bool = False
-    warned: bool = False
-
-
-def supervision() -> Supervision | None:
-    return dspy.settings.get("kit_supervision")
-
-
 @contextmanager
 def supervised(keep_calls: bool = False) -> Iterator[Supervision]:
     current = Supervision(keep_calls=keep_calls)
     try:
-        with dspy.context(kit_supervision=current):
+        with context.using(supervision=current):
             yield current
     finally:
         current.stop.set()
 
 
-@contextmanager
-def cancellable() -> Iterator[Callable[[], None]]:
-    """Yields the function that stops every row started under this block."""
-    cancelled = threading.Event()
-    with dspy.context(kit_cancelled=cancelled):
-        yield cancelled.set
-
-
 def halt_if_stopped() -> None:
-    current, cancelled = supervision(), dspy.settings.get("kit_cancelled")
-    if (current and current.stop.is_set()) or (cancelled and cancelled.is_set()):
+    here = context.current()
+    stopped = (here.supervision and here.supervision.stop.is_set()) or (here.cancelled and here.cancelled.is_set())
+    if stopped or (here.row and here.row.abandoned):
         raise Halt(Stopped("The run was stopped."))
 
 
-def patiently(work: Callable[[], T]) -> T:
+def with_retries(work: Callable[[], T]) -> T:
     """Run `work` again after an outage, even one that it swallowed. Replies that did arrive replay from the cache."""
-    current = supervision()
-    if current is None or dspy.settings.get("kit_patient"):
+    here = context.current()
+    if (current := here.supervision) is None or here.row:  # A run within a row is retried with that row.
         return work()
     pauses = iter(BACKOFF_SECONDS)
     while True:
         halt_if_stopped()
-        with meter() as calls, dspy.context(kit_patient=True):
+        with meter() as calls:
             try:
                 result = work()
                 if (outage := _outage_among(calls.failures)) is None:
