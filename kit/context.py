@@ -64,10 +64,14 @@ class Context:
     row: RunningRow | None = None
     binding: Any = None
     batch_position: tuple[int, ...] = ()
+    tracking_run: Any = None
 
     outer: Context | None = None
     ended: bool = False
 
+
+# Each is called with tags for the trace that is being recorded.
+trace_markers: list[Callable[[dict[str, str]], None]] = []
 
 _NOTHING = Context()
 _context: ContextVar[Context | None] = ContextVar("kit_context", default=None)

@@ -53,12 +53,21 @@ class GraphProgram(dspy.Module):
         real_tools: Collection[str] = (),
         stand_ins: Mapping[str, Any] | None = None,
         row_timeout: float | None = None,
+        keep_personal_data: bool = False,
     ) -> None:
         super().__init__()
         install()
         self.source = _as_graph(graph)
         self.options = RunOptions(
-            on_interrupt, config, context, max_steps, allow_effects, real_tools, stand_ins or {}, row_timeout
+            on_interrupt,
+            config,
+            context,
+            max_steps,
+            allow_effects,
+            real_tools,
+            stand_ins or {},
+            row_timeout,
+            keep_personal_data,
         )
         self.binding = Binding(Catalog(), {}, {path: function_of(node) for path, node in walk_nodes(self.source)})
         self.is_async = needs_event_loop(self.source)

@@ -43,6 +43,7 @@ class RunOptions:
     real_tools: Collection[str] = ()
     stand_ins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     row_timeout: float | None = None
+    keep_personal_data: bool = False
 
 
 class Run:

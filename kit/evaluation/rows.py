@@ -1,7 +1,5 @@
 """The result of one row."""
 
-import hashlib
-import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +9,7 @@ import dspy
 
 from kit.evaluation.metric import PASS_MARK
 from kit.models.usage import Call, Usage
-from kit.values import plain
+from kit.values import digest, plain
 
 
 @dataclass(slots=True)
@@ -62,10 +60,6 @@ class Row:
 def cause_of(error: str) -> str:
     """The error's first line, by which errors are counted, without the addresses of objects."""
     return re.sub(r" at 0x[0-9a-f]+", "", error.partition("\n")[0])[:160]
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def data_hash(examples: Iterable[dspy.Example]) -> str:
