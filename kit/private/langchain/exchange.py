@@ -60,6 +60,8 @@ class ChatExchange(gateway.Exchange[ChatResult]):
 
     def __init__(self, model: BaseChatModel, messages: list[BaseMessage], options: dict[str, Any], run: Any) -> None:
         trial = context.current().trial
+        if row := context.current().row:
+            row.offered_tools.update(_tool_names(options.get("tools") or options.get("functions")))
         self.messages, self.options = messages, options
         self.own_cache = _own_cache(model)
         self.request = self._cache_request(model, trial) if trial is not None and model.cache is not False else None
@@ -136,6 +138,16 @@ class ChatExchange(gateway.Exchange[ChatResult]):
             tool_calls=answer.get("tool_calls", ()),
         )
         return [call]
+
+
+def _tool_names(tools: Any) -> list[str]:
+    """Each provider has its own shape for a tool, and Gemini's holds several."""
+    if isinstance(tools, list | tuple):
+        return [name for tool in tools for name in _tool_names(tool)]
+    fields = tools if isinstance(tools, dict) else getattr(tools, "__dict__", {})
+    if inner := fields.get("function") or fields.get("toolSpec") or fields.get("function_declarations"):
+        return _tool_names(inner)
+    return [fields["name"]] if fields.get("name") else []
 
 
 def _own_cache(model: BaseChatModel) -> BaseCache | None:
