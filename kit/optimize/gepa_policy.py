@@ -1,4 +1,4 @@
-"""Racing as GEPA's validation policy: a new candidate gets more rows only while it could still beat the best."""
+"""Race's rule as GEPA's validation policy: a candidate gets more rows only while they are expected to pay."""
 
 import math
 import random
@@ -8,14 +8,14 @@ from typing import Any
 import dspy
 
 from kit.evaluation.runner import Runner
-from kit.optimize.candidates import Prompt, with_prompts
-from kit.optimize.demos import interleave
+from kit.optimize.labels import interleave
+from kit.optimize.race.candidates import Candidate, Prompt, with_prompts
+from kit.optimize.race.score_model import ScoreModel
 from kit.private.gepa import add_score
 
 FIRST_ROWS = 12
 GROWTH = 1.5
-BENEFIT_OF_THE_DOUBT = 0.8  # Standard errors.
-WORTHWHILE_GAIN = 0.02
+WORTHWHILE_GAIN = 0.01
 
 Scores = dict[Any, float]
 
@@ -48,7 +48,7 @@ class RacingPolicy:
     def _race(self, state: Any) -> None:
         for candidate, scores in enumerate(state.prog_candidate_val_subscores):
             best = state.prog_candidate_val_subscores[_best(state)]
-            while len(scores) < len(best) and _could_win(scores, best):
+            while len(scores) < len(best) and _deserves_rows(scores, best):
                 ids = [row_id for row_id in self._order(best) if row_id not in scores]
                 self._run(state, candidate, ids[: math.ceil(len(scores) * (GROWTH - 1))])
 
@@ -81,13 +81,14 @@ def _best(state: Any) -> int:
     return max(finished, key=lambda candidate: _mean(scores[candidate]))
 
 
-def _could_win(scores: Scores, best: Scores) -> bool:
+def _deserves_rows(scores: Scores, best: Scores) -> bool:
     # GEPA returns the highest mean, however few rows it is over, so no candidate may be left with the highest.
     if _mean(scores) > _mean(best):
         return True
-    gaps = [score - best[row_id] for row_id, score in scores.items()]
-    doubt = math.sqrt(1 + sum(gap**2 for gap in gaps)) / len(gaps)
-    return fmean(gaps) + BENEFIT_OF_THE_DOUBT * doubt > WORTHWHILE_GAIN
+    order = [*scores, *(row_id for row_id in best if row_id not in scores)]
+    leader = Candidate("best", {"": Prompt()}, [best[row_id] for row_id in order])
+    challenger = Candidate("new", {"": Prompt(instructions="new")}, list(scores.values()))
+    return ScoreModel([leader, challenger]).expected_gain(challenger, leader, len(best) - len(scores)) > WORTHWHILE_GAIN
 
 
 def _mean(scores: Scores) -> float:

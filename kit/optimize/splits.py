@@ -10,8 +10,11 @@ import dspy
 
 from kit.errors import KitError
 from kit.evaluation.evaluate import checked_examples
+from kit.optimize.labels import interleave, label_fields, tags_of
 from kit.redaction import redact
-from kit.values import plain
+from kit.values import digest, plain
+
+MOST_HELD_OUT = 200
 
 
 class Splits(NamedTuple):
@@ -34,7 +37,7 @@ def separate(
         [] if val is None else checked_examples(val, "val"),
         [] if test is None else checked_examples(test, "test"),
     )
-    keyed = {name: {_key(example): example for example in rows} for name, rows in splits._asdict().items()}
+    keyed = {name: {input_key(example): example for example in rows} for name, rows in splits._asdict().items()}
     for one, other in combinations(keyed, 2):
         if shared := [example for key, example in keyed[one].items() if key in keyed[other]]:
             such = redact(repr(dict(shared[0].inputs().items())))
@@ -44,17 +47,27 @@ def separate(
             )
     if splits.val or not cut_val:
         return splits
-    keys = list(keyed["train"])
-    if len(keys) < 2:
+    return Splits(*hold_out(splits.train, seed), splits.test)
+
+
+def hold_out(rows: list[dspy.Example], seed: int) -> tuple[list[dspy.Example], list[dspy.Example]]:
+    """Training and validation rows, with each label in its share. Rows with equal inputs stay together."""
+    keyed = [(input_key(row), row) for row in {digest(row): row for row in rows}.values()]
+    distinct = dict(keyed)
+    if len(distinct) < 2:
         raise KitError("train needs at least two different rows, so that val can be cut from it. Add rows.")
-    held_out = set(random.Random(seed).sample(keys, len(keys) // 2))
-    return splits._replace(
-        train=[example for example in splits.train if _key(example) not in held_out],
-        val=[example for example in splits.train if _key(example) in held_out],
-    )
+    fields = label_fields([row.labels() for row in distinct.values()], [])
+    shuffled = random.Random(seed).sample(list(distinct), len(distinct))
+    ordered = interleave(shuffled, lambda key: tags_of(distinct[key], fields))
+    held_out = set(ordered[-held_out_count(len(ordered)) :])
+    return [row for key, row in keyed if key not in held_out], [row for key, row in keyed if key in held_out]
 
 
-def _key(example: dspy.Example) -> str:
+def held_out_count(rows: int) -> int:
+    return min(rows // 2, MOST_HELD_OUT)
+
+
+def input_key(example: dspy.Example) -> str:
     """The inputs, whatever their letter case and spacing."""
     text = json.dumps(plain(example.inputs()), sort_keys=True, ensure_ascii=False)
     return " ".join(text.casefold().split()).replace(' "', '"').replace('" ', '"')

@@ -197,7 +197,7 @@ def test_no_row_is_scored_by_a_prompt_that_holds_it(val):
     [
         (dspy.Module(), examples(4), "has a predictor"),
         (TwoSteps(), [], "trainset is empty"),
-        (TwoSteps(), examples(1) * 3, "two different examples"),
+        (TwoSteps(), examples(1) * 3, "two different rows"),
         (TwoSteps(), [{"question": "q"}], "Row 1 of the trainset"),
         (TwoSteps(), [*examples(1), dspy.Example(question="q")], "Row 2 of the trainset"),
     ],

@@ -1,4 +1,4 @@
-"""Filling the pool: a teacher runs training rows in parallel waves, until every predictor and label has demos."""
+"""Filling the pool: a teacher runs training rows in parallel batches, until every predictor and label has demos."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ from typing import Any
 import dspy
 
 from kit.errors import KitError
-from kit.evaluation.runner import Row, Runner
-from kit.optimize.candidates import Prompt, copy_of, with_prompts
-from kit.optimize.demos import Demo
-from kit.optimize.pool import Pool
+from kit.evaluation.rows import Row
+from kit.evaluation.runner import Runner
+from kit.optimize.race.candidates import Prompt, copy_of, with_prompts
+from kit.optimize.race.coverage import Demo
+from kit.optimize.race.demo_pool import DemoPool
 
-WAVE = 6
+BATCH = 6
 FEWEST_PASSES = 6
 LIGHT_PASSES = 12
 WANTED_PASSES = 16
@@ -22,11 +23,11 @@ TEACHER_WORKED = 4
 USUAL_SHARE = 0.15  # Of the race's rows.
 LIGHT_SHARE = 0.1
 HARD_SHARE = 0.5  # When hardly anything passes.
-RELUCTANCE = 0.01
+LAST_RESORT = 0.01
 
 
 class Bootstrapper:
-    def __init__(self, pool: Pool, runner: Runner, teacher: dspy.Module, teacher_lm: dspy.BaseLM | None) -> None:
+    def __init__(self, pool: DemoPool, runner: Runner, teacher: dspy.Module, teacher_lm: dspy.BaseLM | None) -> None:
         self._pool, self._runner, self._teacher, self._lm = pool, runner, teacher, teacher_lm
         self._taught = {name for name, predictor in teacher.named_predictors() if predictor.demos}
         if missing := sorted(pool.signatures.keys() - dict(teacher.named_predictors()).keys()):
@@ -55,15 +56,15 @@ class Bootstrapper:
         pool = self._pool
         spent = len(pool.runs)
         if not thorough:
-            affordable = spent + WAVE <= allowance * LIGHT_SHARE or (not pool.passes and spent < 2 * WAVE)
+            affordable = spent + BATCH <= allowance * LIGHT_SHARE or (not pool.passes and spent < 2 * BATCH)
             return len(pool.passes) < LIGHT_PASSES and affordable
         if len(pool.passes) < FEWEST_PASSES:
-            return spent + WAVE <= allowance * HARD_SHARE
+            return spent + BATCH <= allowance * HARD_SHARE
         shown = {tag for row, _ in pool.passes for tag in row.tags}
-        lacking = len(pool.passes) < WANTED_PASSES or self._starved() or pool.coverage.labels - shown
-        return bool(lacking) and spent + WAVE <= allowance * USUAL_SHARE
+        lacking = len(pool.passes) < WANTED_PASSES or self._short_of_demos() or pool.coverage.labels - shown
+        return bool(lacking) and spent + BATCH <= allowance * USUAL_SHARE
 
-    def _starved(self) -> set[str]:
+    def _short_of_demos(self) -> set[str]:
         return {name for name, demos in self._pool.worked.items() if len(demos) < WANTED_A_PREDICTOR}
 
     def _prompts(self, labelled: bool) -> dict[str, Prompt]:
@@ -76,15 +77,15 @@ class Bootstrapper:
         return prompts
 
     def _next_rows(self, prompts: dict[str, Prompt], tried: set[Demo], tried_otherwise: set[Demo]) -> list[Demo]:
-        pool, starved = self._pool, self._starved()
+        pool, short = self._pool, self._short_of_demos()
         # A row that is among the teacher's demos needs a prompt of its own, which no prefix cache holds.
         shown = {demo.row for prompt in prompts.values() for demo in prompt.demos}
         return pool.coverage.choose(
             [row for row in pool.rows if row not in tried],
-            WAVE,
+            BATCH,
             given=[row for row, _ in pool.passes],
-            appeal={row: RELUCTANCE for row in pool.rows if row.row in shown or row in tried_otherwise},
-            like=[row for row, run in pool.runs if pool.passes and any(name in starved for name, _, _ in run.trace)],
+            weights={row: LAST_RESORT for row in pool.rows if row.row in shown or row in tried_otherwise},
+            like=[row for row, run in pool.runs if pool.passes and any(name in short for name, _, _ in run.trace)],
         )
 
     def _run(self, prompts: dict[str, Prompt], rows: Sequence[Demo]) -> list[Row]:
@@ -92,12 +93,12 @@ class Bootstrapper:
         if self._lm is not None:
             for predictor in teacher.predictors():
                 predictor.lm = self._lm
-        pairs = [(_blind_to(row.example, teacher), row.example) for row in rows]
+        pairs = [(_without_answer(row.example, teacher), row.example) for row in rows]
         with dspy.context(lm=self._lm or dspy.settings.lm):
             return self._runner.run_each(pairs, bootstrapping=True, label="bootstrapping")
 
 
-def _blind_to(example: dspy.Example, teacher: dspy.Module) -> dspy.Module:
+def _without_answer(example: dspy.Example, teacher: dspy.Module) -> dspy.Module:
     """The teacher without the demos that would give this row's answer away."""
     inputs = example.inputs()
 
@@ -107,10 +108,10 @@ def _blind_to(example: dspy.Example, teacher: dspy.Module) -> dspy.Module:
 
     if not any(gives_away(demo) for predictor in teacher.predictors() for demo in predictor.demos):
         return teacher
-    blind = copy_of(teacher)
-    for predictor in blind.predictors():
+    teacher_copy = copy_of(teacher)
+    for predictor in teacher_copy.predictors():
         predictor.demos = [demo for demo in predictor.demos if not gives_away(demo)]
-    return blind
+    return teacher_copy
 
 
 def nothing_passed(runs: Sequence[Row]) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import dspy
 
-from kit.evaluation.runner import Row
-from kit.optimize.candidates import Candidate, Prompt
-from kit.optimize.demos import size_of
-from kit.optimize.pool import Pool
+from kit.evaluation.rows import Row
+from kit.optimize.race.candidates import Candidate, Prompt
+from kit.optimize.race.coverage import size_of
+from kit.optimize.race.demo_pool import DemoPool
 
 BARE_PROMPT = 500  # Characters of a prompt besides its instructions, demos and inputs.
 LEAST_CHARGE = 0.5  # For a row whose calls were all made before, in case the model's cache is off.
@@ -20,7 +20,7 @@ LEAST_CHARGE = 0.5  # For a row whose calls were all made before, in case the mo
 class Allowance:
     """Calls and prompt length are counted apart, and the first to run out ends the race."""
 
-    def __init__(self, rows: int, student: dspy.Module, pool: Pool) -> None:
+    def __init__(self, rows: int, student: dspy.Module, pool: DemoPool) -> None:
         self.rows = rows
         self._own = {
             name: (len(predictor.signature.instructions), sum(map(size_of, predictor.demos)))

@@ -11,23 +11,23 @@ from dspy.teleprompt import Teleprompter
 from kit.errors import Halt, KitError, halts_as_errors
 from kit.evaluation.runner import Runner
 from kit.models.budget import BudgetExceeded
-from kit.optimize.allowance import Allowance
-from kit.optimize.bootstrapping import Bootstrapper, nothing_passed
-from kit.optimize.candidates import copy_of, with_prompts
-from kit.optimize.demos import Coverage, interleave
-from kit.optimize.instructions import propose_wordings
-from kit.optimize.pool import Pool
-from kit.optimize.proposals import Proposer
-from kit.optimize.race_history import History
-from kit.optimize.racing import Track
+from kit.optimize.labels import interleave
+from kit.optimize.race.allowance import Allowance
+from kit.optimize.race.bootstrapping import Bootstrapper, nothing_passed
+from kit.optimize.race.candidates import copy_of, with_prompts
+from kit.optimize.race.demo_pool import DemoPool
+from kit.optimize.race.history import History
+from kit.optimize.race.instructions import propose_instructions
+from kit.optimize.race.proposals import Proposer
+from kit.optimize.race.selection import Selection
+from kit.optimize.splits import held_out_count, hold_out, input_key
 
 ROWS_A_ROOT = 30  # The allowance grows as the square root of the validation rows,
 MOST_PASSES = 4.3  # but never past so many passes over them.
-SMALL_RACE = 100  # With fewer runs than this, the openers would be judged on one batch,
+SMALL_RACE = 100  # With fewer runs than this, the first candidates would be judged on one batch,
 MOST_PASSES_OF_FEW = 8.5  # so a few rows may be passed over more often.
 FEWEST_ROWS = 40
 WITH_INSTRUCTIONS = 1.25
-MOST_HELD_OUT = 200
 
 
 class Race(Teleprompter):
@@ -58,7 +58,7 @@ class Race(Teleprompter):
         if threshold is not None and not 0 < threshold <= 1:
             raise KitError(f"threshold must be above 0 and at most 1, like the metric's scores, not {threshold}.")
         if rows is not None and not FEWEST_ROWS <= rows < math.inf:
-            raise KitError(f"rows must be {FEWEST_ROWS} or more, to bootstrap and then score each opener, not {rows}.")
+            raise KitError(f"rows must be {FEWEST_ROWS} or more, to bootstrap and then compare demos, not {rows}.")
         self.metric, self.seed, self.workers, self.threshold = metric, seed, workers, threshold
         self.teacher_lm, self.reflection_lm, self.rows = teacher_lm, reflection_lm, rows
         self.history = History()
@@ -70,7 +70,7 @@ class Race(Teleprompter):
         """About how many program runs a compile pays for, bootstrapping included. A clear race ends sooner."""
         if self.rows is not None:
             return int(self.rows)
-        val_count = val_count or min(train_count // 2, MOST_HELD_OUT)
+        val_count = val_count or held_out_count(train_count)
         floor = max(FEWEST_ROWS, min(SMALL_RACE, MOST_PASSES_OF_FEW * val_count))
         rows = max(floor, min(ROWS_A_ROOT * math.sqrt(val_count), MOST_PASSES * val_count))
         return round(rows * (WITH_INSTRUCTIONS if self.reflection_lm else 1))
@@ -88,17 +88,17 @@ class Race(Teleprompter):
         if not isinstance(student, dspy.Module) or not student.named_predictors():
             raise KitError("Race needs a dspy.Module that has a predictor. To tune a graph, call kit.compile.")
         rng = random.Random(self.seed)
-        train, val = self._kept_apart(_checked("trainset", trainset), _checked("valset", valset or ()), rng)
-        track = None
+        train, val = self._kept_apart(_checked("trainset", trainset), _checked("valset", valset or ()))
+        selection = None
         with halts_as_errors():
             try:
-                track = self._prepare(student, teacher, train, val, rng)
-                track.race()
+                selection = self._prepare(student, teacher, train, val, rng)
+                selection.run()
             except Halt as halt:
                 if not isinstance(halt.error, BudgetExceeded):
                     raise
                 self.stopped = halt.error
-        return self._conclude(student, track)
+        return self._conclude(student, selection)
 
     def _prepare(
         self,
@@ -107,10 +107,10 @@ class Race(Teleprompter):
         train: Sequence[dspy.Example],
         val: Sequence[dspy.Example],
         rng: random.Random,
-    ) -> Track:
+    ) -> Selection:
         runner = Runner(self.metric, workers=self.workers)
         planned = self.planned_rows(len(train), len(val))
-        pool = Pool(student, train, self.threshold, rng)
+        pool = DemoPool(student, train, self.threshold, rng)
         thorough = any(given is not None for given in (teacher, self.teacher_lm, self.reflection_lm))
         Bootstrapper(pool, runner, teacher or student, self.teacher_lm).fill(planned, thorough=thorough)
         pool.fit_labelled_demos()
@@ -118,31 +118,31 @@ class Race(Teleprompter):
             self.notes.append(nothing_passed([run for _, run in pool.runs]))
         elif bare := [name for name in pool.signatures if not pool.worked[name] and not pool.labelled[name]]:
             self.notes.append(f"No passing training run reached {', '.join(bare)}. Add rows that do, to give it demos.")
-        wordings = propose_wordings(student, pool, self.reflection_lm, self.notes) if self.reflection_lm else []
+        wordings = propose_instructions(student, pool, self.reflection_lm, self.notes) if self.reflection_lm else []
         rows = interleave(map(pool.coverage.describe, rng.sample(val, len(val))), lambda row: row.tags)
-        return Track(student, rows, runner, Proposer(pool, wordings, rng), Allowance(planned, student, pool))
+        return Selection(student, rows, runner, Proposer(pool, wordings, rng), Allowance(planned, student, pool))
 
-    def _conclude(self, student: dspy.Module, track: Track | None) -> dspy.Module:
+    def _conclude(self, student: dspy.Module, selection: Selection | None) -> dspy.Module:
         if self.stopped:
-            raced = track is not None and len(track.field) > 1
+            raced = selection is not None and len(selection.candidates) > 1
             outcome = "this is the best candidate so far" if raced else "no candidate had been scored yet"
             self.notes.append(f"The budget ended the race early: {outcome}.")
-        if track is None or not track.field:
+        if selection is None or not selection.candidates:
             return copy_of(student)
-        winner = track.winner()
-        self.history, self.selection_score = History.of(track.field, winner), winner.score
+        winner = selection.winner()
+        self.history, self.selection_score = History.of(selection.candidates, winner), winner.score
         return with_prompts(student, winner.prompts)
 
     def _kept_apart(
-        self, train: list[dspy.Example], val: list[dspy.Example], rng: random.Random
+        self, train: list[dspy.Example], val: list[dspy.Example]
     ) -> tuple[list[dspy.Example], list[dspy.Example]]:
-        """No row may be both a demo and a judge of demos."""
+        """No row may be both a demo and a validation row."""
         if not train:
             raise KitError("The trainset is empty. Give Race some examples to make demos from.")
-        if not val or set(map(_inputs, train)) <= set(map(_inputs, val)):
-            return _cut(train, rng)
-        judges = set(map(_inputs, val))
-        apart = [example for example in train if _inputs(example) not in judges]
+        in_val = set(map(input_key, val))
+        apart = [example for example in train if input_key(example) not in in_val]
+        if not val or not apart:
+            return hold_out(train, self.seed)
         if len(apart) < len(train):
             self.notes.append(f"Training rows that are also validation rows were left out: {len(train) - len(apart)}.")
         return apart, val
@@ -159,18 +159,3 @@ def _checked(name: str, examples: Iterable[dspy.Example]) -> list[dspy.Example]:
                 "Load it with kit.examples(source, inputs=...), or call with_inputs on it."
             ) from None
     return rows
-
-
-def _inputs(example: dspy.Example) -> str:
-    return repr(sorted(example.inputs().items()))
-
-
-def _cut(train: list[dspy.Example], rng: random.Random) -> tuple[list[dspy.Example], list[dspy.Example]]:
-    """Hold out half of the rows, with each label in its share."""
-    distinct = list({_inputs(example): example for example in train}.values())
-    if len(distinct) < 2:
-        raise KitError("Race needs two different examples at least: one to learn from and one to judge by.")
-    described = Coverage(rng.sample(distinct, len(distinct)), []).rows
-    rows = [row.example for row in interleave(described, lambda row: row.tags)]
-    held_out = min(len(rows) // 2, MOST_HELD_OUT)
-    return rows[:-held_out], rows[-held_out:]

@@ -1,4 +1,4 @@
-"""Which candidates enter the race: a varied opening field, then variations on whichever leads."""
+"""Which candidates enter the race: a varied first set, then variations on whichever leads."""
 
 import math
 import random
@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from kit.optimize.beliefs import Beliefs
-from kit.optimize.candidates import Candidate, Prompt
-from kit.optimize.demos import Demo, Tag, interleave
-from kit.optimize.leaning import label_shares
-from kit.optimize.pool import Pool
+from kit.optimize.labels import Tag, interleave
+from kit.optimize.race.candidates import Candidate, Prompt
+from kit.optimize.race.coverage import Demo
+from kit.optimize.race.demo_pool import DemoPool
+from kit.optimize.race.label_balance import label_shares
+from kit.optimize.race.score_model import ScoreModel
 
-# Each opener as (worked demos, all demos): first where the labels hold all of a predictor's fields, then where not.
-OPENERS = [
+# Each first candidate's (worked demos, all demos): where the labels hold all of a predictor's fields, and where not.
+FIRST_SHAPES = [
     ((0, 16), (6, 6)),
     ((0, 24), (4, 16)),
     ((12, 12), (8, 8)),  # A label that the model reached by itself is seldom a wrong one.
@@ -22,8 +23,8 @@ OPENERS = [
 ]
 FEW = 4
 LARGEST_PROMPT = 40_000  # Characters of demos.
-DONORS = 3  # The runners-up whose prompts the leader may borrow.
-# These move the logarithm of a demo's appeal.
+RUNNERS_UP = 3  # The runners-up whose prompts the leader may borrow.
+# These move the logarithm of a demo's weights.
 VARIETY = 0.6
 TRUST = 4.0  # For each standard deviation of learned worth.
 FULL_TRUST = 40.0  # So high that the demos that have done best are simply taken.
@@ -31,20 +32,20 @@ ALREADY_USED = -1.0
 
 
 class Proposer:
-    def __init__(self, pool: Pool, wordings: Sequence[Mapping[str, str]], rng: random.Random) -> None:
+    def __init__(self, pool: DemoPool, wordings: Sequence[Mapping[str, str]], rng: random.Random) -> None:
         self._pool, self._wordings, self._rng = pool, wordings, rng
         self._uncompiled = dict.fromkeys(pool.signatures, Prompt())
         self._shares: dict[Tag, float] = {}
 
-    def openers(self, field: Sequence[Candidate]) -> Iterator[Candidate]:
+    def first_candidates(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
         """The uncompiled program, then the others, likeliest first in case a budget cuts the round short.
 
-        `field` grows as they are run, and each is drawn in the light of those before it.
+        `candidates` grows as they are run, and each is drawn in the light of those before it.
         """
         yield Candidate("uncompiled", self._uncompiled)
         drawn: list[dict[str, Prompt]] = []
-        for labelled_shape, worked_shape in OPENERS:
-            self._learn_from(field)
+        for labelled_shape, worked_shape in FIRST_SHAPES:
+            self._learn_from(candidates)
             prompts = {}
             for name in self._pool.signatures:
                 shape = labelled_shape if self._pool.labels_suffice(name) else worked_shape
@@ -55,51 +56,53 @@ class Proposer:
         for wording, base in zip(self._wordings, (drawn[0], self._uncompiled), strict=False):
             yield _named({name: replace(prompt, instructions=wording.get(name, "")) for name, prompt in base.items()})
 
-    def variations(self, ranked: Sequence[Candidate], beliefs: Beliefs, missed: Sequence[Demo]) -> list[Candidate]:
+    def variations(self, ranked: Sequence[Candidate], model: ScoreModel, missed: Sequence[Demo]) -> list[Candidate]:
         """The leader with one predictor changed, so that calls upstream of the change are replayed from the cache."""
         self._learn_from(ranked)
         leader = ranked[0].prompts
         return [
             Candidate(f"{name}: {prompt}" if len(leader) > 1 else str(prompt), {**leader, name: prompt})
             for name in leader
-            for prompt in self._alternatives(name, ranked, beliefs, missed)
+            for prompt in self._alternatives(name, ranked, model, missed)
         ]
 
-    def _learn_from(self, field: Sequence[Candidate]) -> None:
+    def _learn_from(self, candidates: Sequence[Candidate]) -> None:
         """From the runs that had demos. Without any, a model leans in quite other ways."""
-        raced = (row for each in field if any(prompt.demos for prompt in each.prompts.values()) for row in each.rows)
+        raced = (
+            row for each in candidates if any(prompt.demos for prompt in each.prompts.values()) for row in each.rows
+        )
         self._shares = label_shares([*(run for _, run in self._pool.runs), *raced], self._pool.coverage.fields)
 
     def _alternatives(
-        self, name: str, ranked: Sequence[Candidate], beliefs: Beliefs, missed: Sequence[Demo]
+        self, name: str, ranked: Sequence[Candidate], model: ScoreModel, missed: Sequence[Demo]
     ) -> Iterator[Prompt]:
         prompt = ranked[0].prompts[name]
         if prompt.demos:
-            worth, shape = beliefs.demo_worth(name), (prompt.worked, len(prompt.demos))
+            worth, shape = model.demo_effects(name), (prompt.worked, len(prompt.demos))
             yield replace(prompt, demos=self._draw(name, *shape, {d: TRUST * w for d, w in worth.items()}, missed))
             if not self._pool.labels_suffice(name):
-                shape = self._widened(name, *OPENERS[0][1])
+                shape = self._widened(name, *FIRST_SHAPES[0][1])
             yield replace(prompt, demos=self._draw(name, *shape, {d: FULL_TRUST * w for d, w in worth.items()}))
         yield replace(prompt, demos=())
         for wording in ({}, *self._wordings):
             yield replace(prompt, instructions=wording.get(name, ""))
-        for donor in ranked[1 : 1 + DONORS]:
-            yield replace(prompt, demos=donor.prompts[name].demos)
+        for runner_up in ranked[1 : 1 + RUNNERS_UP]:
+            yield replace(prompt, demos=runner_up.prompts[name].demos)
 
     def _widened(self, name: str, worked: int, total: int) -> tuple[int, int]:
-        """Make room for every label. With many labels the small openers stay small, in case long prompts overflow."""
+        """Make room for every label. With many labels the small shapes stay small, in case long prompts overflow."""
         labels = self._pool.label_count(name)
         if labels <= total or (total <= FEW and labels > 3 * FEW):
             return worked, total
         return (worked if self._pool.labels_suffice(name) else labels), labels
 
     def _draw(
-        self, name: str, worked: int, total: int, favour: Mapping[Demo, float], missed: Sequence[Demo] = ()
+        self, name: str, worked: int, total: int, boost: Mapping[Demo, float], missed: Sequence[Demo] = ()
     ) -> tuple[Demo, ...]:
         pool = self._pool
         options = (*pool.worked[name], *pool.labelled[name])
-        appeal = {demo: math.exp(self._rng.gauss(favour.get(demo, 0), VARIETY)) for demo in options}
-        choose = partial(pool.coverage.choose, appeal=appeal, like=missed, shares=self._shares)
+        weights = {demo: math.exp(self._rng.gauss(boost.get(demo, 0), VARIETY)) for demo in options}
+        choose = partial(pool.coverage.choose, weights=weights, like=missed, shares=self._shares)
         demos = choose(pool.worked[name], worked)
         if total > worked or not demos or pool.labels_suffice(name):
             rows = {demo.row for demo in demos}

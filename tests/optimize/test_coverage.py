@@ -5,9 +5,10 @@ import dspy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kit.evaluation.runner import Row
-from kit.optimize.demos import Coverage, interleave, label_fields, shortlist
-from kit.optimize.leaning import label_shares
+from kit.evaluation.rows import Row
+from kit.optimize.labels import interleave, label_fields
+from kit.optimize.race.coverage import Coverage, shortlist
+from kit.optimize.race.label_balance import label_shares
 
 label_counts = st.lists(st.integers(2, 12), min_size=1, max_size=12)
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import dspy
 
-from kit.evaluation.runner import Row
-from kit.optimize.demos import Coverage, Demo, label_fields, shortlist, size_of, tags_of
+from kit.evaluation.rows import Row
+from kit.optimize.labels import label_fields, tags_of
+from kit.optimize.race.coverage import Coverage, Demo, shortlist, size_of
 
 SHORTLIST = 400  # Rows that are considered as demos, however many there are.
 LEAST_PASS = 0.5
@@ -22,7 +23,7 @@ PLAIN_LABELLED = 13
 Step = tuple[dict[str, Any], dict[str, Any]]
 
 
-class Pool:
+class DemoPool:
     def __init__(
         self, student: dspy.Module, train: Sequence[dspy.Example], threshold: float | None, rng: random.Random
     ) -> None:

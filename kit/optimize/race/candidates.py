@@ -9,8 +9,8 @@ from statistics import fmean
 import dspy
 
 from kit.errors import KitError
-from kit.evaluation.runner import Row
-from kit.optimize.demos import Demo, size_of
+from kit.evaluation.rows import Row
+from kit.optimize.race.coverage import Demo, size_of
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,20 @@ class Prompt:
 class Candidate:
     name: str
     prompts: dict[str, Prompt]
-    rows: list[Row] = field(default_factory=list)  # Every candidate takes the validation rows in one order.
+    scores: list[float] = field(default_factory=list)  # Every candidate takes the validation rows in one order.
+    rows: list[Row] = field(default_factory=list)
     progress: list[tuple[int, int, float]] = field(default_factory=list)  # Round, rows seen, mean score.
 
     @property
     def score(self) -> float:
-        return fmean(row.score for row in self.rows)
+        return fmean(self.scores)
 
     def lead_over(self, other: "Candidate") -> float:
         """The total score gained on the rows that both have run."""
         return round(sum(self.gaps_to(other)), 9)
 
     def gaps_to(self, other: "Candidate") -> list[float]:
-        return [mine.score - theirs.score for mine, theirs in zip(self.rows, other.rows, strict=False)]
+        return [mine - theirs for mine, theirs in zip(self.scores, other.scores, strict=False)]
 
 
 def with_prompts(program: dspy.Module, prompts: Mapping[str, Prompt]) -> dspy.Module:

@@ -6,8 +6,8 @@ A model leans to the labels that its demos show most (Zhao and others, Calibrate
 from collections import Counter
 from collections.abc import Iterable
 
-from kit.evaluation.runner import Row
-from kit.optimize.demos import Tag, tags_of
+from kit.evaluation.rows import Row
+from kit.optimize.labels import Tag, tags_of
 
 PRIOR_ROWS = 1.5  # Right answers assumed for each label, so that one miss moves little.
 STRENGTH = 1.5

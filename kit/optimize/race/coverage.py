@@ -1,23 +1,19 @@
 """Choosing demos without a model call: every label and branch first, then the words that the most rows use."""
 
-import enum
 import math
 import re
-import typing
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import dspy
 
-Item = typing.TypeVar("Item", bound=Hashable)
-Tag = tuple[str, str]
+from kit.optimize.labels import Tag, label_fields, tags_of
+
 Term = tuple[Tag, str]
 
-MOST_LABELS = 100
-LONGEST_LABEL = 80
 WORDS_A_ROW = 64
 FIELD_MARKUP = 30  # Characters that an adapter puts round a field.
 WORTH_OF_A_REPEAT = 0.3
@@ -37,32 +33,6 @@ class Demo:
 def size_of(fields: Any) -> int:
     """Characters in a prompt. Unlike reported tokens, they are known before a call and for every model."""
     return sum(FIELD_MARKUP + len(str(value)) for name, value in fields.items() if name != "augmented")
-
-
-def label_fields(rows: Sequence[Any], signatures: Iterable[Any]) -> list[str]:
-    """The fields that hold a class: a signature says so, or their values are short and mostly repeat."""
-    closed = {name for s in signatures for name, info in s.output_fields.items() if _is_closed(info.annotation)}
-    values: dict[str, Counter[str]] = {}
-    for row in rows:
-        for name, value in row.items():
-            values.setdefault(name, Counter())[str(value)] += 1
-    return [
-        name for name, counts in values.items() if len(counts) <= MOST_LABELS and (name in closed or _recur(counts))
-    ]
-
-
-def tags_of(fields: Any, names: Iterable[str]) -> tuple[Tag, ...]:
-    return tuple((name, str(fields[name])) for name in names if name in fields)
-
-
-def _is_closed(annotation: Any) -> bool:
-    is_enum = isinstance(annotation, type) and issubclass(annotation, enum.Enum)
-    return is_enum or annotation is bool or typing.get_origin(annotation) is typing.Literal
-
-
-def _recur(counts: Counter[str]) -> bool:
-    seen_once = sum(count == 1 for count in counts.values())
-    return 3 * seen_once <= counts.total() and max(map(len, counts)) <= LONGEST_LABEL
 
 
 class Coverage:
@@ -89,13 +59,13 @@ class Coverage:
         count: int,
         *,
         given: Sequence[Demo] = (),
-        appeal: Mapping[Demo, float] | None = None,
+        weights: Mapping[Demo, float] | None = None,
         like: Sequence[Demo] = (),
         shares: Mapping[Tag, float] | None = None,
     ) -> list[Demo]:
         """Up to `count` demos that add the most to `given`, greedily.
 
-        Every label comes once, and then evenly or in the proportion of `shares`. Within that, `appeal` scales a demo's
+        Every label comes once, and then evenly or in the proportion of `shares`. Within that, `weights` scale a demo's
         worth, and words that `like` uses count more.
         """
         taken = {demo.row for demo in given if not demo.worked}
@@ -111,7 +81,7 @@ class Coverage:
             added = sum(
                 self._worth[t] * (1 + stress.get(t, 0)) * WORTH_OF_A_REPEAT ** terms.get(t, 0) for t in demo.terms
             )
-            return (1 + added) / math.sqrt(1 + len(demo.terms)) * (appeal or {}).get(demo, 1.0)
+            return (1 + added) / math.sqrt(1 + len(demo.terms)) * (weights or {}).get(demo, 1.0)
 
         chosen: list[Demo] = []
         while left and len(chosen) < count:
@@ -123,19 +93,6 @@ class Coverage:
             tags.update(best.tags)
             terms.update(best.terms)
         return chosen
-
-
-def interleave(rows: Iterable[Item], kind: Callable[[Item], Hashable]) -> list[Item]:
-    """Reorder rows so that every stretch from the start holds each kind in about its true share."""
-    groups: dict[Hashable, list[Item]] = {}
-    for row in rows:
-        groups.setdefault(kind(row), []).append(row)
-    places = {
-        row: (place + (number + 1) * 0.618 % 1) / len(group)  # The offset spreads out the groups of one row.
-        for number, group in enumerate(groups.values())
-        for place, row in enumerate(group)
-    }
-    return sorted(places, key=places.__getitem__)
 
 
 def shortlist(rows: Iterable[Demo], count: int) -> list[Demo]:

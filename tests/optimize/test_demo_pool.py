@@ -5,8 +5,8 @@ import pytest
 
 from kit.errors import KitError
 from kit.evaluation.runner import Runner
-from kit.optimize.bootstrapping import Bootstrapper, nothing_passed
-from kit.optimize.pool import Pool
+from kit.optimize.race.bootstrapping import Bootstrapper, nothing_passed
+from kit.optimize.race.demo_pool import DemoPool
 from kit.testing import scripted_lm
 
 
@@ -32,7 +32,7 @@ def exact(example, prediction, trace=None):
 
 def filled(model, student=None, train=None, *, metric=exact, threshold=None, teacher=None, teacher_lm=None):
     student = student or dspy.Predict("question -> steps, answer")
-    pool = Pool(student, train or rows(12), threshold, random.Random(0))
+    pool = DemoPool(student, train or rows(12), threshold, random.Random(0))
     with dspy.context(lm=model if isinstance(model, dspy.BaseLM) else scripted_lm(model)):
         Bootstrapper(pool, Runner(metric, workers=1), teacher or student, teacher_lm).fill(200, thorough=False)
     pool.fit_labelled_demos()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kit.optimize.beliefs import Beliefs
-from kit.optimize.candidates import Candidate
+from kit.optimize.race.candidates import Candidate
+from kit.optimize.race.score_model import ScoreModel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,20 +29,20 @@ class History(list[Entry]):
     """The candidates in order of entry, the uncompiled program first."""
 
     @classmethod
-    def of(cls, field: Sequence[Candidate], winner: Candidate) -> "History":
-        beliefs = Beliefs(field)
+    def of(cls, candidates: Sequence[Candidate], winner: Candidate) -> "History":
+        model = ScoreModel(candidates)
         return cls(
             Entry(
                 name=candidate.name,
                 rows=len(candidate.rows),
                 score=candidate.score,
-                estimate=min(max(beliefs.estimate(candidate), 0.0), 1.0),
+                estimate=min(max(model.estimate(candidate), 0.0), 1.0),
                 tokens=_mean([row.usage.total.tokens for row in candidate.rows]),
                 dollars=_mean([row.usage.total.dollars for row in candidate.rows]),
                 dropped=None if candidate is winner else candidate.progress[-1][0],
                 progress=tuple((rows, score) for _, rows, score in candidate.progress),
             )
-            for candidate in field
+            for candidate in candidates
         )
 
     def table(self) -> list[dict[str, Any]]:

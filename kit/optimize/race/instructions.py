@@ -2,9 +2,9 @@
 
 import dspy
 
-from kit.evaluation.runner import Row
+from kit.evaluation.rows import Row
 from kit.models.failures import classify
-from kit.optimize.pool import Pool
+from kit.optimize.race.demo_pool import DemoPool
 
 STYLES = ("Short: only what the runs show to be missing.", "Thorough: spell out every rule, format and label.")
 RUNS_SHOWN = 10
@@ -25,7 +25,9 @@ class Reword(dspy.Signature):
     new_instructions: str = dspy.OutputField()
 
 
-def propose_wordings(student: dspy.Module, pool: Pool, lm: dspy.BaseLM, notes: list[str]) -> list[dict[str, str]]:
+def propose_instructions(
+    student: dspy.Module, pool: DemoPool, lm: dspy.BaseLM, notes: list[str]
+) -> list[dict[str, str]]:
     """For each style, new instructions by predictor name. A proposal that cannot be read is skipped, with a note."""
     wordings: list[dict[str, str]] = [{} for _ in STYLES]
     for name, predictor in student.named_predictors():
@@ -47,7 +49,7 @@ def propose_wordings(student: dspy.Module, pool: Pool, lm: dspy.BaseLM, notes: l
     return wordings
 
 
-def _describe_runs(name: str, pool: Pool) -> str:
+def _describe_runs(name: str, pool: DemoPool) -> str:
     runs = [run for _, run in pool.runs if run.status != "ok" or any(called == name for called, _, _ in run.trace)]
     runs.sort(key=lambda run: run.score)
     shown = runs[:FAILURES_SHOWN] + runs[FAILURES_SHOWN:][FAILURES_SHOWN - RUNS_SHOWN :]
