@@ -7,12 +7,15 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from kit.errors import KitError
+from kit.evaluation.graders.matching import same
 from kit.evaluation.records import read_report
-from kit.evaluation.report import Report
+from kit.evaluation.report import Report, unit_of
 from kit.evaluation.rows import Row
-from kit.evaluation.statistics import paired_interval
+from kit.evaluation.statistics import paired_interval, unit_means
 from kit.redaction import redact, redact_value
 from kit.values import plain
+
+_Rows = dict[tuple[str, int], Row]
 
 
 class Change(NamedTuple):
@@ -39,6 +42,8 @@ class Comparison:
     rows: int
     changed: list[Change]
     unpaired: int = 0
+    copies: int = 0
+    """Rows that repeat another's inputs. They are averaged with it, and count as one."""
 
     @property
     def verdict(self) -> Literal["better", "worse", "unclear"]:
@@ -51,7 +56,8 @@ class Comparison:
         return "\n".join([*map(str, self.changed[:limit]), *more])
 
     def to_dict(self) -> dict[str, Any]:
-        summary = {name: getattr(self, name) for name in ("difference", "interval", "verdict", "rows", "unpaired")}
+        names = ("difference", "interval", "verdict", "rows", "unpaired", "copies")
+        summary = {name: getattr(self, name) for name in names}
         changed = [
             {"row": after.index, "inputs": after.example.inputs(), "before": before.score, "after": after.score}
             for before, after in self.changed
@@ -62,9 +68,10 @@ class Comparison:
         low, high = (100 * bound for bound in self.interval)
         gained = sum(after.score > before.score for before, after in self.changed)
         unpaired = f"; {self.unpaired} more are in only one run" if self.unpaired else ""
+        distinct = f" ({self.rows - self.copies} distinct)" if self.copies else ""
         return (
             f"{self.verdict}: {100 * self.difference:+.1f} points (95% interval {low:+.1f} to {high:+.1f}); "
-            f"of {self.rows} rows, {gained} gained and {len(self.changed) - gained} lost{unpaired}"
+            f"of {self.rows} rows{distinct}, {gained} gained and {len(self.changed) - gained} lost{unpaired}"
         )
 
     __repr__ = __str__
@@ -73,7 +80,13 @@ class Comparison:
 def compare(before: Report | str | Path, after: Report | str | Path) -> Comparison:
     """Pair the rows of two reports, saved reports or recorded runs by their content, in whatever order they ran."""
     first, second = read_report(before), read_report(after)
-    old, new = _by_content(first), _by_content(second)
+    if first.judges and second.judges and set(first.judges) != set(second.judges):
+        raise KitError(
+            f"The two runs had different judges: {', '.join(first.judges)} and {', '.join(second.judges)}. "
+            "Give the judge a model of its own, as in `judge(rubric, lm=...)`, and evaluate both with it."
+        )
+    new = _by_content(second)
+    old = _respelled(_by_content(first), new)
     pairs = [Change(old[key], row) for key, row in new.items() if key in old]
     foreign = (second.complete and old.keys() - new.keys()) and (first.complete and new.keys() - old.keys())
     if not pairs or foreign:
@@ -81,18 +94,33 @@ def compare(before: Report | str | Path, after: Report | str | Path) -> Comparis
             f"The two runs scored different rows: {len(old)} and {len(new)}, with {len(pairs)} in common. "
             "Evaluate both on the same examples."
         )
+    units = [unit_of(pair.after) for pair in pairs]
+    was = unit_means(zip(units, (pair.before.score for pair in pairs), strict=True))
+    now = unit_means(zip(units, (pair.after.score for pair in pairs), strict=True))
     return Comparison(
-        difference=fmean(pair.after.score - pair.before.score for pair in pairs),
-        interval=paired_interval([pair.before.score for pair in pairs], [pair.after.score for pair in pairs]),
+        difference=fmean(b - a for a, b in zip(was, now, strict=True)),
+        interval=paired_interval(was, now),
         rows=len(pairs),
         changed=sorted(
             (p for p in pairs if p.before.score != p.after.score), key=lambda p: p.after.score - p.before.score
         ),
         unpaired=len(old) + len(new) - 2 * len(pairs),
+        copies=len(pairs) - len(now),
     )
 
 
-def _by_content(report: Report) -> dict[tuple[str, int], Row]:
+def _respelled(old: _Rows, new: _Rows) -> _Rows:
+    """The old rows, where one that differs from a new row only as a cell does from its typed value takes its key."""
+    unmatched = {row.index: key for key, row in new.items() if key not in old}
+
+    def respelled(key: tuple[str, int], row: Row) -> tuple[str, int]:
+        other = None if key in new else unmatched.get(row.index)
+        return other if other and same(plain(new[other].example), plain(row.example), loose=False) else key
+
+    return {respelled(key, row): row for key, row in old.items()}
+
+
+def _by_content(report: Report) -> _Rows:
     repeats: Counter[str] = Counter()
     rows = {}
     for row in report.rows:

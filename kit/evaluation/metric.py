@@ -2,14 +2,16 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 import dspy
 import numpy
 
+from kit import context
 from kit.errors import Halt, KitError
 from kit.runtime.loop import wait_for_users
 
@@ -36,10 +38,17 @@ class Grade:
     score: float
     parts: dict[str, float] = field(default_factory=dict)
     feedback: str | None = None
+    weakest: float = field(default=1.0, compare=False)
+    """The lowest of the scores that were combined into this one. Parts that are only reported do not count."""
+
+
+def worth_learning(result: Grade, threshold: float = PASS_MARK) -> bool:
+    """Whether a run may become a demo. A good mean is not enough: the step behind a failed part would be copied too."""
+    return min(result.score, result.weakest) >= threshold
 
 
 class Score(float):
-    """A float that carries its `Grade`, and is true only at the pass mark, which is what bootstrapping tests."""
+    """A float that carries its `Grade`, and is true only if worth learning from, as bootstrapping tests."""
 
     grade: Grade
 
@@ -50,7 +59,22 @@ class Score(float):
         return score
 
     def __bool__(self) -> bool:
-        return self >= PASS_MARK
+        return worth_learning(self.grade)
+
+
+def default_judge() -> Any:
+    """The model for a metric's own calls: DSPy's configured one, and the model under test only if there is no other."""
+    return dspy.settings.lm or context.current().lm
+
+
+@contextmanager
+def judged_by(lm: Any) -> Iterator[None]:
+    """Keep a model that stands in for the program's, such as `lm=` or a teacher, from answering for a metric too."""
+    if context.current().lm is None and (lm is None or lm is dspy.settings.lm):
+        yield
+        return
+    with dspy.context(lm=lm or default_judge()), context.using(lm=None):
+        yield
 
 
 def grade(
@@ -71,9 +95,10 @@ def grade(
         raise MetricError(f"The metric must be a function of (example, prediction), not {metric!r}.")
     try:
         args, kwargs = _arguments(metric, trace, pred_name, pred_trace)
-        value = metric(example, prediction, *args, **kwargs)
-        if inspect.iscoroutine(value):
-            value = wait_for_users(value)
+        with judged_by(None):
+            value = metric(example, prediction, *args, **kwargs)
+            if inspect.iscoroutine(value):
+                value = wait_for_users(value)
     except MetricError:
         raise
     except Exception as error:
@@ -87,29 +112,31 @@ def merge(grades: Mapping[str, Grade], total: Callable[[list[float]], float] = f
     parts = {name: one.score for name, one in grades.items()}
     parts |= {f"{name}.{part}": score for name, one in grades.items() for part, score in one.parts.items()}
     feedback = "\n".join(f"{name}: {one.feedback}" for name, one in grades.items() if one.feedback)
-    return Grade(total([one.score for one in grades.values()]), parts, feedback or None)
+    weakest = min(min(one.score, one.weakest) for one in grades.values())
+    return Grade(total([one.score for one in grades.values()]), parts, feedback or None, weakest)
 
 
 def for_optimizer(metric: Metric, threshold: float = PASS_MARK) -> Callable[..., Any]:
     """The metric in a form that every DSPy optimizer can call.
 
-    Bootstrapping gets whether the score reaches `threshold`; `Evaluate`, MIPROv2, SIMBA and GEPA get the score with
+    Bootstrapping gets whether the run is worth learning from; `Evaluate`, MIPROv2, SIMBA and GEPA get the score with
     its feedback. A broken metric raises `Halt`, since the optimizers would count an `Exception` as a wrong answer.
     """
+    judge = default_judge()  # Bootstrapping calls the metric under the teacher's settings.
 
     def adapted(
         example: Any, prediction: Any, trace: Any = None, pred_name: str | None = None, pred_trace: Any = None
     ) -> Any:
         try:
-            result = (
-                Grade(0.0) if prediction is None else grade(metric, example, prediction, trace, pred_name, pred_trace)
-            )
+            with judged_by(judge):
+                failed = prediction is None
+                result = Grade(0.0) if failed else grade(metric, example, prediction, trace, pred_name, pred_trace)
         except UnsetField as error:
             result = Grade(0.0, feedback=f"The run did not set {error.field!r}.")
         except MetricError as error:
             raise Halt(error) from error
         if trace is not None and pred_name is None:
-            return result.score >= threshold
+            return worth_learning(result, threshold)
         return dspy.Prediction(score=result.score, feedback=result.feedback)
 
     adapted.__name__ = metric_name(metric)
@@ -170,7 +197,7 @@ def _read(value: Any, name: str) -> Grade:
     if isinstance(value, Score):
         value = value.grade
     if isinstance(value, Grade):
-        return Grade(_number(value.score, name), value.parts, value.feedback)
+        return replace(value, score=_number(value.score, name))
     if not isinstance(value, Mapping | dspy.Example):
         return Grade(_number(value, name))
     fields = dict(value.items())
@@ -180,11 +207,11 @@ def _read(value: Any, name: str) -> Grade:
         main = _read(fields.pop("score"), name)
         fields |= fields.pop("objective_scores", None) or {}
         parts = {part: float(score) for part, score in fields.items() if _is_number(score) and 0 <= score <= 1}
-        return Grade(main.score, main.parts | parts, feedback or main.feedback)
+        return replace(main, parts=main.parts | parts, feedback=feedback or main.feedback)
     if not fields:
         raise MetricError(f"The metric {name} returned no score. Return a bool or a number from 0 to 1.")
     merged = merge({part: _read(score, f"{name} (part {part})") for part, score in fields.items()})
-    return Grade(merged.score, merged.parts, feedback or merged.feedback)
+    return replace(merged, feedback=feedback or merged.feedback)
 
 
 def _is_number(value: Any) -> bool:

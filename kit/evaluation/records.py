@@ -16,7 +16,7 @@ from kit.models.usage import Usage
 from kit.redaction import Redactor
 from kit.values import plain
 
-VERSION = 1
+VERSION = 2
 ARTIFACT = "report.json"
 _COPIED = ("index", "trial", "key", "score", "parts", "feedback", "status", "error", "failed_at", "seconds", "trace_id")
 
@@ -54,6 +54,7 @@ class RecordedReport(BaseModel):
     stopped: str | None
     notes: list[str]
     run_id: str | None
+    judges: list[str] = []  # Version 1 did not record them.
     usage: dict[str, Any]
     rows: list[RecordedRow]
 
@@ -61,7 +62,7 @@ class RecordedReport(BaseModel):
 def record(report: Report) -> str:
     """JSON with a row on each line, so that it is built one row at a time and reads well in a diff."""
     head = {"format": "kit-report", "version": VERSION, "usage": report.usage.to_dict()}
-    head |= {name: getattr(report, name) for name in ("planned", "notes", "run_id")}
+    head |= {name: getattr(report, name) for name in ("planned", "notes", "run_id", "judges")}
     head["stopped"] = report.stopped and str(report.stopped)
     redactor = Redactor()
     rows = ",\n".join(redactor.json(json.dumps(plain(_recorded(row)), ensure_ascii=False)) for row in report.rows)
@@ -82,7 +83,7 @@ def read_report(source: Report | str | Path) -> Report:
     rows = [row.row() for row in recorded.rows]
     usage = Usage.from_dict(recorded.usage)
     stopped = KitError(recorded.stopped) if recorded.stopped else None
-    return Report(rows, recorded.planned, usage, stopped, recorded.notes, recorded.run_id)
+    return Report(rows, recorded.planned, usage, stopped, recorded.notes, recorded.run_id, recorded.judges)
 
 
 def _recorded(row: Row) -> dict[str, Any]:

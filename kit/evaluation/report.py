@@ -13,18 +13,21 @@ from kit.errors import KitError
 from kit.evaluation import wording
 from kit.evaluation.export import append_rows, write_rows
 from kit.evaluation.rows import Row
-from kit.evaluation.statistics import mean_interval, pass_all_k, pass_at_k
+from kit.evaluation.statistics import mean_interval, pass_all_k, pass_at_k, unit_means
 from kit.files import write_atomically
 from kit.models.usage import Usage
-from kit.redaction import Redactor
-from kit.values import plain
+from kit.redaction import MASK, Redactor
+from kit.values import digest, plain
 
 UNEXPLAINED = "(no check failed)"
 
 
 @dataclass(repr=False)
 class Report:
-    """`rows` holds the finished rows. One that an outage, a budget or Ctrl-C cut short is left out, not failed."""
+    """`rows` holds the finished rows. One that an outage, a budget or Ctrl-C cut short is left out, not failed.
+
+    Rows with the same inputs are averaged, and count as one in every score. `judges` are the models that graded.
+    """
 
     rows: list[Row]
     planned: int
@@ -32,6 +35,7 @@ class Report:
     stopped: KitError | None = None
     notes: list[str] = field(default_factory=list)
     run_id: str | None = None
+    judges: list[str] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -40,11 +44,15 @@ class Report:
     @property
     def score(self) -> float | None:
         """The mean from 0 to 1, or None if no row finished."""
-        return fmean(row.score for row in self.rows) if self.rows else None
+        return fmean(self._by_unit(row.score for row in self.rows)) if self.rows else None
 
     @functools.cached_property
     def interval(self) -> tuple[float, float]:
-        return mean_interval(row.score for row in self.rows) if self.rows else (0.0, 1.0)
+        return mean_interval(self._by_unit(row.score for row in self.rows))
+
+    @property
+    def distinct_rows(self) -> int:
+        return len(set(self._units))
 
     @property
     def errors(self) -> int:
@@ -82,7 +90,7 @@ class Report:
         """Each grader's own score, when several scored the run. A crashed row counts as 0 in each."""
         names = dict.fromkeys(name for row in self.rows for name in row.parts)
         return {
-            name: _estimate([row.parts.get(name, 0.0) for row in self.rows if name in row.parts or not row.parts])
+            name: _estimate(self._by_unit(row.parts.get(name) if row.parts else 0.0 for row in self.rows))
             for name in names
         }
 
@@ -136,7 +144,7 @@ class Report:
         if unknown := [row for row in chosen if isinstance(row, str) and row not in by_trace]:
             raise KitError(f"This report has no trace {unknown[0]}. Take ids from its rows' `trace_id`.")
         examples = (by_trace[row].example if isinstance(row, str) else row.example for row in chosen)
-        return append_rows(path, [dict(example.items()) for example in examples])
+        return append_rows(path, Redactor().value([plain(example, not_finite="null") for example in examples]))
 
     def save(self, path: str | Path) -> None:
         """Record the report as JSON, for `kit.compare` and `assert_no_worse`."""
@@ -146,7 +154,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("score", "interval", "errors", "complete", "planned", "latency", "per_row", "trials")
-        summary = {name: getattr(self, name) for name in (*names, "notes", "run_id")}
+        summary = {name: getattr(self, name) for name in (*names, "distinct_rows", "judges", "notes", "run_id")}
         summary |= {
             "rows": len(self.rows),
             "usage": self.usage.to_dict(),
@@ -166,6 +174,8 @@ class Report:
     def headline(self) -> str:
         planned = f"{self.planned} row{'' if self.planned == 1 else 's'}"
         rows = planned if self.complete else f"{len(self.rows)} of {planned}, INCOMPLETE"
+        if self.distinct_rows < len(self.rows):
+            rows += f" ({self.distinct_rows} distinct)"
         return (
             f"unknown, on {rows}" if self.score is None else f"{wording.Estimate(self.score, self.interval)} on {rows}"
         )
@@ -175,6 +185,8 @@ class Report:
         yield from ((f"  {name}", part) for name, part in self.parts.items())
         if self.trials > 1:
             yield from ((f"pass@{self.trials}", self.pass_at_k), (f"pass^{self.trials}", self.pass_all_k))
+        if self.judges:
+            yield "judged by", ", ".join(self.judges)
 
     def _failure_lines(self) -> Iterator[tuple[str, Any]]:
         if self.stopped and not self.complete:
@@ -200,7 +212,20 @@ class Report:
 
     def _over_trials(self, chance: Callable[[int, int, int], float]) -> wording.Estimate:
         k = self.trials
-        return _estimate([chance(sum(run.passed for run in row.runs), k, k) for row in self.rows])
+        return _estimate(self._by_unit(chance(sum(run.passed for run in row.runs), k, k) for row in self.rows))
+
+    @functools.cached_property
+    def _units(self) -> list[str]:
+        return [unit_of(row) for row in self.rows]
+
+    def _by_unit(self, scores: Iterable[float | None]) -> list[float]:
+        return unit_means((unit, score) for unit, score in zip(self._units, scores, strict=True) if score is not None)
+
+
+def unit_of(row: Row) -> str:
+    """Equal for rows with the same inputs. Masked ones may have differed, so there the whole row's key decides."""
+    inputs = plain(row.example.inputs())
+    return row.key if MASK in str(inputs) else digest(inputs)
 
 
 def _estimate(scores: list[float]) -> wording.Estimate:

@@ -1,6 +1,6 @@
 """95% intervals for scores in [0, 1], with the row as the unit, and the pass@k estimators."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from math import comb, fsum
 
 from kit.errors import KitError
@@ -35,6 +35,14 @@ def paired_interval(before: Iterable[float], after: Iterable[float]) -> tuple[fl
         raise KitError(f"A paired comparison needs the same rows on both sides, not {len(old)} and {len(new)}.")
     low, high = mean_interval((1 + b - a) / 2 for a, b in zip(old, new, strict=True))
     return 2 * low - 1, 2 * high - 1
+
+
+def unit_means(scores: Iterable[tuple[Hashable, float]]) -> list[float]:
+    """One score for each unit, from pairs of a unit and a score. Copies of a row are no new evidence."""
+    units: dict[Hashable, list[float]] = {}
+    for unit, score in scores:
+        units.setdefault(unit, []).append(score)
+    return [fsum(found) / len(found) for found in units.values()]
 
 
 def pass_at_k(passes: int, trials: int, k: int) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from kit.bridge.cells import cell as marked
 from kit.evaluation.formats.common import DataError, Record, match_key, missing_column
 
 HEADER_SEARCH_ROWS = 100
@@ -37,7 +38,7 @@ def table_records(header: Line, lines: Iterable[Line], inputs: Sequence[str], pl
         if line.number > header.number and filled(line.cells) and line.cells != header.cells:
             where = f"{place} {line.number}"
             _check_shape(line.cells, columns, where)
-            yield Record(where, {name: line.cells[index] for index, name in columns.items()})
+            yield Record(where, {name: marked(line.cells[index]) for index, name in columns.items()})
 
 
 def _refuse_repeats(columns: list[str], place: str) -> None:
