@@ -30,6 +30,11 @@ LEAKS = [
     ("host=db password=hunter22 user=app", "hunter22"),
     ("my password: hunter22", "hunter22"),
     (f"X-Api-Key: {BODY}", BODY),
+    ("password=correct_horse", "correct_horse"),
+    ("password=$2b$12$Zx81Zx81", "Zx81"),
+    ("password=@dm1nZx81", "Zx81"),
+    ("password=Tr0ub(4dor", "4dor"),
+    (f"sk-MADEUPABCDE{BODY}", BODY),
 ]
 ORDINARY = [
     "The bearer of bad news bought a task-force-management-handbook.",
@@ -38,6 +43,14 @@ ORDINARY = [
     "http://localhost:8000/users/a@example.com",
     "Her secret: patience. The key: practice. A basic guide to Asia.",
     "sk-learn-compatible-estimators",
+    "UPDATE users SET password=:new_hash WHERE id=:id",
+    "UPDATE users SET password=crypt(:pw), secret=@secret, api_key=%(key)s",
+    "connect(password=new_password, api_key=os.environ['KEY'], secret=settings.SECRET, auth_token=args.token)",
+    "if password==confirmation: login(password=hashedPassword)",
+    "export API_KEY=$OPENAI_API_KEY PASSWORD=${DB_PASSWORD} SECRET=<your-secret>",
+    "OpenAI(api_key='YOUR_API_KEY'), password='********', secret: '{{ vault.secret }}'",
+    "postgresql://app:{password}@db/app and redis://:<password>@cache",
+    "Authorization: Bearer YOUR_ACCESS_TOKEN, or sk-XXXXXXXXXXXXXXXXXXXXXXXX",
 ]
 
 
@@ -73,6 +86,23 @@ def test_values_of_secret_looking_variables_are_masked_as_soon_as_they_are_set(m
     assert redact(text) == f"{MASK}, question, true"
     for ascii_only in (True, False):
         assert json.loads(Redactor().json(json.dumps(text, ensure_ascii=ascii_only))) == redact(text)
+
+
+def test_a_password_that_is_a_plain_word_is_masked_only_where_it_is_given_as_one(monkeypatch):
+    for name, value in {"DB_PASSWORD": "password", "PG_PASS": "sunshine", "APP_SECRET": "card_lost"}.items():
+        monkeypatch.setenv(name, value)
+    ordinary = ["password_reset", "I forgot my password.", "Sunday brings sunshine", "card_lost_abroad"]
+    assert redact_value(ordinary) == ordinary
+    assert redact("The password is sunshine; app:sunshine@db") == f"The password is {MASK}; app:{MASK}@db"
+    assert redact("signed with card_lost") == f"signed with {MASK}"
+
+
+def test_a_field_with_an_everyday_name_keeps_everyday_words():
+    ordinary = {"prior_authorization": "approved", "credentials": "MD, PhD", "cookie": "chocolate chip"}
+    ordinary |= {"has_password": "yes", "secret": "The butler did it.", "api_key": "<your key>"}
+    assert redact_value(ordinary) == ordinary
+    secret = {"authorization": "Bearer abc", "credentials": "ada:hunter2", "cookie": "id=7", "secret": "swordfish"}
+    assert redact_value(secret) == dict.fromkeys(secret, MASK)
 
 
 def test_users_add_patterns_and_values():
