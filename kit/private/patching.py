@@ -1,0 +1,63 @@
+"""Replacing another library's attribute, with a check that it is still what the kit takes it for."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+from kit.errors import KitError
+
+Request = TypeVar("Request")
+
+# Yields each request to send, and is given its reply or its error. Serves sync and async calls alike.
+Plan = Generator[Request, Any, Any]
+
+
+def patch(owner: Any, name: str, takes: Iterable[str] = ()) -> Callable[[Callable[..., Any]], None]:
+    """Decorates `replacement(original, ...)`, and puts it in the place of `owner.name`, which must take `takes`."""
+    original = getattr(owner, name, None)
+    if not callable(original) or not set(takes) <= inspect.signature(original).parameters.keys():
+        target = ".".join(filter(None, (getattr(owner, "__module__", None), owner.__name__, name)))
+        raise KitError(
+            f"The kit hooks into {target}({', '.join(takes)}), which this version of the library does not have. "
+            "Upgrade the kit, or install a version of the library within the kit's range."
+        )
+
+    def install(replacement: Callable[..., Any]) -> None:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return await replacement(original, *args, **kwargs)
+
+        def called(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        setattr(owner, name, functools.wraps(original)(awaited if inspect.iscoroutinefunction(original) else called))
+
+    return install
+
+
+def follow(plan: Plan[Request], send: Callable[[Request], Any]) -> Any:
+    try:
+        request = next(plan)
+        while True:
+            try:
+                reply = send(request)
+            except BaseException as error:
+                request = plan.throw(error)
+            else:
+                request = plan.send(reply)
+    except StopIteration as end:
+        return end.value
+
+
+async def afollow(plan: Plan[Request], send: Callable[[Request], Awaitable[Any]]) -> Any:
+    try:
+        request = next(plan)
+        while True:
+            try:
+                reply = await send(request)
+            except BaseException as error:
+                request = plan.throw(error)
+            else:
+                request = plan.send(reply)
+    except StopIteration as end:
+        return end.value
