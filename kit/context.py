@@ -33,6 +33,7 @@ class RunningRow:
     offered_tools: set[str] = field(default_factory=set)
     requests: Counter[str] = field(default_factory=Counter)  # How often it has made each request.
     waited: float = 0.0  # Seconds spent in a queue for a model, which do not count towards its timeout.
+    halt: BaseException | None = None  # Raised again when it ends, in case a node swallowed it.
     abandoned: bool = False
     sandbox: Any = None
     recorder: Any = None
@@ -64,6 +65,7 @@ class Context:
     row: RunningRow | None = None
     binding: Any = None
     batch_position: tuple[int, ...] = ()
+    tool: Any = None  # The tool call that the code is inside.
     tracking_run: Any = None
 
     outer: Context | None = None
