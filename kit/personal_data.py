@@ -68,8 +68,8 @@ _ID_FORMS = {
 }
 # The last of these words before a number says what it is.
 _CUES = re.compile(
-    r"(?<![a-zà-ÿ])(?:(?P<id>ssn|social security|national (?:id|insurance)|nino|ni number|passport|tax ?(?:payer )?id|itin"
-    r"|aadhaar|cpf|dni|bsn|pesel|personnummer|nhs|steuer.?id|(?-i:SIN)|driver'?s? licen[cs]e|id card|身份证)"
+    r"(?<![a-zà-ÿ])(?:(?P<id>ssn|social security|national (?:id|insurance)|nino|ni number|passport|itin"
+    r"|tax ?(?:payer )?id|aadhaar|cpf|dni|bsn|pesel|personnummer|nhs|steuer.?id|(?-i:SIN)|driver'?s? licen[cs]e|id card|身份证)"
     r"|(?P<phone>(?:tele|cell)?phone|tel|mobile|cell|fax|call|text me|sms|whatsapp|reach me|my number|t[eé]l[eé]fono?"
     r"|téléphone|电话|手机)|(?P<card>card|visa|mastercard|amex)|(?P<ip>ip|host|server|dns)"
     r"|(?P<other>order|invoice|tracking|ref|reference|ticket|sku|isbn|serial|imei|transaction|booking|part|version"
