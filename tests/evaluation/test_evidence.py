@@ -13,7 +13,8 @@ from kit.evaluation.records import read_report
 from kit.evaluation.report import Report
 from kit.evaluation.rows import Row
 from kit.models.usage import Usage
-from kit.testing import assert_no_worse, assert_score, scripted_lm
+from kit.testing import scripted_lm
+from kit.testing.gate import assert_no_worse, assert_score
 
 KEY = "sk-proj-Ab1Cd2Ef3Gh4Ij5Kl6Mn7Op8Qr9St0Uv"
 
