@@ -54,6 +54,7 @@ class Context:
     budgets: tuple[Any, ...] = ()
     trial: int | None = None  # None where replies are not replayed.
     lm: Any = None  # The model that answers at every call site.
+    attempt: Any = None  # What the model calls of one try at a row, or at grading it, have met.
     sending: Any = None  # The request that is being sent.
 
     supervision: Supervision | None = None
