@@ -8,7 +8,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from kit import context
@@ -17,13 +16,13 @@ from kit.private.langgraph.tasks import Task, current_task
 from kit.runtime.ledger import Records, records_of
 from kit.runtime.tools.anchor import anchor
 from kit.runtime.tools.failures import Failure
+from kit.runtime.tools.running import inside_call, running_call
 from kit.runtime.tools.siblings import Siblings
 from kit.runtime.tools.values import digest, jsonable
 
 FORMAT = 1
 
 _lock = threading.Lock()
-_enclosing_call: ContextVar[str] = ContextVar("kit_enclosing_call", default="")
 
 
 class _Memory:
@@ -43,11 +42,11 @@ class Attempt:
 
     @property
     def siblings(self) -> Siblings:
-        return self._memory.siblings.setdefault(_enclosing_call.get(), Siblings())
+        return self._memory.siblings.setdefault(running_call().key, Siblings())
 
     def name_call(self, *request: Any) -> str:
         """A key that this call gets again in every attempt, and that a second, equal call does not share."""
-        same = digest(_enclosing_call.get(), request)
+        same = digest(running_call().key, request)
         with _lock:
             self._memory.occurrences[same] += 1
             return digest(same, self._memory.occurrences[same])
@@ -55,12 +54,8 @@ class Attempt:
     @contextmanager
     def inside(self, key: str, used: list[str]) -> Iterator[None]:
         """Calls made by a call are counted apart, so that replaying it leaves the others their keys."""
-        token = _enclosing_call.set(key)
-        try:
-            with self.task.counting(used):
-                yield
-        finally:
-            _enclosing_call.reset(token)
+        with inside_call(key=key), self.task.counting(used):
+            yield
 
     def recall(self, key: str) -> dict[str, Any] | None:
         return readable(self.records.get(self.task.thread_id, self._step(key)))
@@ -95,9 +90,9 @@ class Attempt:
 
 
 def current_attempt() -> Attempt | None:
-    """None where nothing can pause or resume: outside a graph, without records, or in an evaluation."""
+    """None where nothing can pause or resume: outside a graph, without records, or in a row with no effects."""
     task, row = current_task(), context.current().row
-    if task is None or (row and not row.allow_effects):
+    if task is None or (row and not (row.allow_effects or row.real_tools)):
         return None
     records = records_of(task.saver)
     return None if records is None else Attempt(task, records)

@@ -6,26 +6,26 @@ import inspect
 import logging
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from kit import context
-from kit.context import ToolCall
 from kit.errors import Halt, KitError
 from kit.private.langgraph.tasks import current_task
 from kit.runtime.loop import is_running, users_loop, wait_for_users
 from kit.runtime.tools.arguments import Arguments, InvalidArguments
 from kit.runtime.tools.attempt import current_attempt, pack
+from kit.runtime.tools.declarations import note_call, require_declared, stand_in_for
 from kit.runtime.tools.effects import Effect
 from kit.runtime.tools.failures import Failure, ToolError, failure, failure_from, lost_contact
+from kit.runtime.tools.running import inside_call, is_async, running_call
 
 logger = logging.getLogger(__name__)
-_key: contextvars.ContextVar[str] = contextvars.ContextVar("kit_effect_key")
 _NOT_YET = object()
 _LEASE_WITHOUT_TIMEOUT = 3600
 _LEASE_MARGIN = 5
@@ -45,13 +45,9 @@ class Spec:
 
 def effect_key() -> str:
     """The running `once` call's key. A retry or a resume keeps it, so pass it on as an idempotency key."""
-    if key := _key.get(""):
+    if key := running_call().effect_key:
         return key
     raise KitError("effect_key() works only inside a tool made with once=True or approve=True.")
-
-
-def is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 class Call:
@@ -91,23 +87,16 @@ class Call:
     def _prepare(self) -> Any:
         spec = self._spec
         if row := context.current().row:
-            row.tool_calls.append(ToolCall(spec.name, dict(self._given)))
+            note_call(row, spec.name, dict(self._given))
         try:
             self._values = spec.arguments.validate(self._given)
         except InvalidArguments as problem:
             return failure("invalid_arguments", f"{problem}. Correct the arguments and call again.")
         self._context = spec.arguments.from_context()
-        if not spec.once:
-            return _NOT_YET
-        if row and spec.stand_in:
-            self._function = spec.stand_in
-        elif row and not row.allow_effects:
-            raise Halt(
-                KitError(
-                    f"The tool {spec.name} has real effects, and this run is an evaluation, a compile or a replay. "
-                    "Give it a stand_in=, or pass allow_effects=True."
-                )
-            )
+        if row and (stand_in := self._stand_in(row)):
+            self._function = stand_in
+        elif not spec.once:
+            pass
         elif row and self._attempt is None and not spec.approve:
             pass  # a row that cannot be resumed has nothing to repeat
         elif self._attempt is None or (self._attempt.task.saves_only_at_exit and not row):
@@ -115,6 +104,15 @@ class Call:
         else:
             self._effect = Effect(self._attempt, self._key, spec.name, self._given, spec.arguments.validate)
         return _NOT_YET
+
+    def _stand_in(self, row: context.RunningRow) -> Callable[..., Any] | None:
+        spec = self._spec
+        if given := stand_in_for(row, spec.name, spec.arguments.schema["properties"]):
+            return given.as_function(injected=self._context)
+        if spec.once and spec.stand_in and spec.name not in row.real_tools:
+            return spec.stand_in
+        require_declared(row, spec.name, harmless=not spec.once)
+        return None
 
     def _begin(self) -> Any:
         """The result that an earlier attempt got, if any."""
@@ -131,12 +129,16 @@ class Call:
         return _NOT_YET
 
     def _body(self) -> Any:
-        rehearsed = uuid.uuid4().hex if self._spec.once else ""
-        _key.set(self._effect.key if self._effect else rehearsed)
         return self._function(**self._values, **self._context)
 
-    def _scope(self) -> Any:
-        return self._attempt.inside(self._key, self._used) if self._attempt else nullcontext()
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        unrecorded = uuid.uuid4().hex if self._spec.once else ""
+        with (
+            inside_call(name=self._spec.name, effect_key=self._effect.key if self._effect else unrecorded),
+            self._attempt.inside(self._key, self._used) if self._attempt else nullcontext(),
+        ):
+            yield
 
     def _start(self, *, inline: bool) -> Future[Any]:
         outcome: Future[Any] = Future()

@@ -8,7 +8,8 @@ import dspy
 from langgraph.errors import GraphBubbleUp
 
 from kit.errors import KitError
-from kit.private.dspy.tools import Turn, convert_input_schema_to_tool_args
+from kit.private.dspy.tool_calls import is_ending
+from kit.private.dspy.tools import Escape, Turn, convert_input_schema_to_tool_args
 from kit.runtime.tools.attempt import Attempt, current_attempt, pack
 from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.wrapper import Tool
@@ -30,11 +31,11 @@ def around_call(turn: Turn) -> Iterator[None]:
     try:
         if tool is not None and isinstance(tool.func, Tool):
             yield from _kit_call(turn, tool)
-        elif tool is not None and attempt and turn.call.name != "submit":
+        elif tool is not None and attempt and not is_ending(tool):
             yield from _other_call(turn, tool, attempt)
         else:
             yield
-    except _Escape as escape:
+    except Escape as escape:
         if attempt and isinstance(escape.error, GraphBubbleUp):
             attempt.pause()
         raise escape.error from escape.error.__cause__
@@ -67,11 +68,6 @@ def _other_call(turn: Turn, tool: dspy.Tool, attempt: Attempt) -> Iterator[None]
         attempt.note(key, lambda: packed)
 
 
-class _Escape(BaseException):
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
 class _Escaping:
     """A tool whose pauses get past ReAct's `except Exception`."""
 
@@ -82,10 +78,10 @@ class _Escaping:
         try:
             return self._sync(**given)
         except self._errors as error:
-            raise _Escape(error) from None
+            raise Escape(error) from None
 
     async def acall(self, /, **given: Any) -> Any:
         try:
             return await self._awaited.acall(**given)
         except self._errors as error:
-            raise _Escape(error) from None
+            raise Escape(error) from None

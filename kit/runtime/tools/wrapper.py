@@ -13,9 +13,10 @@ from pydantic import Field
 from kit.errors import KitError
 from kit.runtime.tools.arguments import FunctionArguments, SchemaArguments
 from kit.runtime.tools.attempt import current_attempt
-from kit.runtime.tools.call import Call, Spec, is_async
+from kit.runtime.tools.call import Call, Spec
 from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.outputs import shortened
+from kit.runtime.tools.running import is_async
 from kit.runtime.tools.values import as_text
 
 TIMEOUT = 120.0

@@ -233,17 +233,17 @@ def test_other_places_where_the_guarantee_cannot_be_given(parts, send, sent):
     assert sent == []
 
 
-def test_a_rehearsal_runs_the_stand_in_or_halts(host, send, sent):
+def test_a_row_runs_the_stand_in_or_halts(host, send, sent):
     with using(row=(seen := RunningRow())):
         run = host([kit.tool(send, approve=True, stand_in=lambda to, text: f"as if to {to}")], [ANN], saver=None)
         assert run.start().results == ["as if to ann"]
         assert seen.tool_calls == [ANN]
-        with pytest.raises(Halt, match="Give it a stand_in"):
+        with pytest.raises(Halt, match="Not declared: send"):
             host([kit.tool(send, once=True)], [ANN]).start()
     assert sent == []
 
 
-def test_a_rehearsal_may_be_allowed_real_effects(send, sent):
+def test_a_row_may_be_allowed_real_effects(send, sent):
     with using(row=RunningRow(allow_effects=True)):
         kit.tool(send, once=True)("ann")
     assert sent == ["ann"]
