@@ -1,18 +1,23 @@
 """The `kit` command. Nothing here imports DSPy, LangGraph or MLflow, so help and usage errors are instant."""
 
 import argparse
+import atexit
 import gc
 import logging
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
+from kit import context
 from kit.cli import output
+from kit.cli.tools import ask_about_tools
 from kit.errors import KitError, halts_as_errors
 from kit.redaction import redact
 
+EXIT_WAIT_SECONDS = 3
 COMMANDS = {
     "init": "copy the example programs, graphs and evals into a project",
     "eval": "score a graph on a split",
@@ -27,7 +32,9 @@ COMMANDS = {
 
 
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(prog="kit", description="Tune, evaluate and run LangGraph graphs that use DSPy.")
+    root = argparse.ArgumentParser(
+        prog="kit", description="Tune, evaluate and run LangGraph graphs that call DSPy or LangChain."
+    )
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         module = import_module(f"kit.cli.{name}")
@@ -41,9 +48,26 @@ def start() -> int:
     """`main` in a process of its own, where collecting the libraries' long-lived objects would take a fifth of it."""
     gc.set_threshold(50_000)
     try:
-        return main()
+        code = main()
     finally:
         gc.freeze()
+    if hasattr(parser().parse_args(), "row_timeout"):
+        _exit_despite_hung_rows(code)
+    return code
+
+
+def _exit_despite_hung_rows(code: int) -> None:
+    """Python waits for every pool's threads before it runs the exit handlers, and an abandoned row may never end."""
+    joined = threading.Event()
+    atexit.register(joined.set)
+
+    def watch() -> None:
+        if not joined.wait(EXIT_WAIT_SECONDS):
+            atexit._run_exitfuncs()  # They write out the last traces.
+            sys.stdout.flush()
+            os._exit(code)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,8 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("kit").addHandler(output.WARNINGS)
     with output.reserved_for_results(getattr(args, "json", False)):
         try:
-            with halts_as_errors():
-                return args.run_command(args)
+            return _run(args)
+        except SystemExit as stop:
+            output.fail(f"The task's code called sys.exit({stop.code!r}) before the command was done.")
         except KitError as error:
             output.fail(str(error))
         except KeyboardInterrupt:
@@ -66,3 +91,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(redact(traceback.format_exc()), file=sys.stderr)
             output.fail(f"{type(error).__name__}: {error}")
     return 1
+
+
+def _run(args: argparse.Namespace) -> int:
+    while True:
+        try:
+            with halts_as_errors(), context.using():
+                return args.run_command(args)
+        except KitError as error:
+            if not ask_about_tools(error, args):
+                raise

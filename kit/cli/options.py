@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kit.cli.model import use_model
 from kit.errors import KitError
 from kit.evaluation.task import SPLITS as SPLITS
 from kit.evaluation.task import Task
@@ -38,6 +39,19 @@ def value(text: str) -> Any:
         return text
 
 
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def stand_ins(text: str) -> list[tuple[str, Any]]:
+    if isinstance(whole := value(text), dict):
+        return list(whole.items())
+    name, equals, answer = text.partition("=")
+    if not (equals and name.strip()) or text.lstrip().startswith("{"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither NAME=VALUE nor a JSON object")
+    return [(name.strip(), value(answer))]
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and progress on standard error")
 
@@ -58,7 +72,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--price", type=amount, nargs=2, metavar=("IN", "OUT"), help="dollars per million tokens")
 
 
-def add_data(parser: argparse.ArgumentParser, effects: bool = True) -> None:
+def add_data(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data and metric (these replace an eval script's own)")
     for split in SPLITS:
         group.add_argument(f"--{split}", metavar="FILE", help=f"the {split} rows")
@@ -69,8 +83,19 @@ def add_data(parser: argparse.ArgumentParser, effects: bool = True) -> None:
     group.add_argument(
         "--on-interrupt", type=value, metavar="ANSWER", help="the answer to every pause, as JSON or text"
     )
-    if effects:
-        group.add_argument("--allow-effects", action="store_true", help="really run tools that have no stand-in")
+    group.add_argument("--keep-personal-data", action="store_true", help="leave addresses, cards and keys in demos")
+    add_tools(parser)
+
+
+def add_tools(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("tools (these add to an eval script's own)")
+    many: dict[str, Any] = {"action": "extend", "default": []}
+    group.add_argument("--real-tools", type=names, metavar="NAME,...", help="tools that may really run", **many)
+    group.add_argument(
+        "--stand-ins", type=stand_ins, metavar="NAME=VALUE", help="a tool's answer, as JSON or text; repeat it", **many
+    )
+    group.add_argument("--allow-effects", action="store_true", help="really run every tool that has no stand-in")
+    group.add_argument("--row-timeout", type=amount, metavar="SECONDS", help="count a slower row as failed")
 
 
 def add_budget(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +111,8 @@ def add_temporal(parser: argparse.ArgumentParser, required: bool = False) -> Non
 
 def shared_with_workers(args: argparse.Namespace) -> dict[str, Any]:
     """The options that change a score and that a worker must be given too."""
-    return {"--metric": args.metric, "--on-interrupt": args.on_interrupt}
+    shared = {"--metric": args.metric, "--on-interrupt": args.on_interrupt}
+    return shared | ({"--stand-ins": dict(args.stand_ins)} if args.stand_ins else {})
 
 
 def fleet(args: argparse.Namespace, loaded: Task) -> "AbstractContextManager[Fleet | None]":
@@ -108,11 +134,13 @@ def budget(args: argparse.Namespace) -> "Budget | None":
 
 
 def task(args: argparse.Namespace) -> Task:
-    """The task with the command's options applied. Its model becomes DSPy's default."""
+    """The task with the command's options applied. Its model answers for the rest of the command."""
     from kit.evaluation.scripts import load_task
 
     loaded = load_task(args.task)
-    _configure_model(args, loaded)
+    use_model(args, loaded)
+    if hasattr(args, "real_tools"):
+        _apply_tools(args, loaded)
     if hasattr(args, "inputs"):
         _apply_data(args, loaded)
     return loaded
@@ -126,7 +154,7 @@ def program(args: argparse.Namespace, loaded: Task) -> "GraphProgram":
     """The task's graph as a program, with the prompts of `--program` if given."""
     from kit.bridge.program import as_program
 
-    untuned = as_program(loaded.graph, **loaded.options, allow_effects=getattr(args, "allow_effects", None) or None)
+    untuned = as_program(loaded.graph, **loaded.options)
     return untuned.load(args.program) if args.program else untuned
 
 
@@ -144,27 +172,31 @@ def limited(rows: list[Any], limit: int | None) -> list[Any]:
     return [rows[index] for index in sorted(order[:limit])]
 
 
-def _configure_model(args: argparse.Namespace, loaded: Task) -> None:
-    import dspy
+def _apply_tools(args: argparse.Namespace, loaded: Task) -> None:
+    from kit.runtime.tools.guard import check_declarations
 
-    from kit.models.factory import lm
-
-    # A script that configures DSPy itself has chosen its model.
-    model = args.lm or loaded.lm or dspy.settings.lm or "local"
-    settings = {name: given for name in ("base_url", "temperature") if (given := getattr(args, name)) is not None}
-    dspy.configure(lm=lm(model, price=args.price, **settings))
+    given = dict(args.stand_ins)
+    check_declarations(loaded.real_tools or (), loaded.stand_ins or {})
+    check_declarations(args.real_tools, given)
+    loaded.real_tools = sorted({*(loaded.real_tools or ()), *args.real_tools} - given.keys())
+    kept = {name: answer for name, answer in (loaded.stand_ins or {}).items() if name not in args.real_tools}
+    loaded.stand_ins = kept | given
+    loaded.allow_effects = loaded.allow_effects or args.allow_effects
+    if args.row_timeout is not None:
+        loaded.row_timeout = args.row_timeout
 
 
 def _apply_data(args: argparse.Namespace, loaded: Task) -> None:
     from kit.evaluation.data import examples
     from kit.evaluation.scripts import load_metric
 
+    loaded.keep_personal_data = loaded.keep_personal_data or args.keep_personal_data
     if args.metric:
         loaded.metric = load_metric(args.metric)
     if args.on_interrupt is not None:
         loaded.on_interrupt = lambda request: args.on_interrupt
     files = {split: path for split in SPLITS if (path := getattr(args, split))}
-    inputs = [name.strip() for name in args.inputs.split(",")] if args.inputs else None
+    inputs = names(args.inputs) if args.inputs else None
     if files and inputs is None:
         own = next(filter(None, map(loaded.split, SPLITS)), None)
         if own is None:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from kit import context
 from kit.cli import options, output
 
 
@@ -10,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_temporal(parser, required=True)
     parser.add_argument("--workers", "--slots", type=options.count, metavar="N", help="rows or nodes to run at once")
     parser.add_argument("--teacher-lm", metavar="MODEL", help="also serve this model, for a compile that names it")
-    options.add_data(parser, effects=False)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     task = options.task(args)
     graph = options.program(args, task).graph if args.program else task.graph
     teachers = [kit.lm(args.teacher_lm)] if args.teacher_lm else []
-    slots = args.workers or suggested_workers(dspy.settings.lm)
+    slots = args.workers or suggested_workers(context.current().lm or dspy.settings.lm)
     shared = options.shared_with_workers(args)
     kit.track()
     asyncio.run(serve(args.temporal, args.task, task, slots=slots, graph=graph, options=shared, other_models=teachers))

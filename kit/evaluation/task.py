@@ -1,7 +1,7 @@
 """What an eval script defines."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kit.errors import KitError
@@ -20,8 +20,8 @@ Split = Iterable["dspy.Example"] | Callable[[], Iterable["dspy.Example"]] | None
 class Task:
     """A graph with its metric and data. A split may be a function, so that a command reads only those it needs.
 
-    `lm` is anything that `kit.lm` takes, and `optimizer` anything that `kit.compile` takes. `checks` is as for
-    `kit.evaluate`; the rest are options of `GraphProgram`.
+    `lm` is anything that `kit.lm` takes, and answers at every call site. `optimizer` is anything that `kit.compile`
+    takes, and `checks` is as for `kit.evaluate`. The rest are options of `GraphProgram`.
     """
 
     graph: Any
@@ -36,6 +36,11 @@ class Task:
     config: Any = None
     context: Any = None
     max_steps: int | None = None
+    real_tools: Collection[str] = ()
+    stand_ins: Mapping[str, Any] = field(default_factory=dict)
+    allow_effects: bool = False
+    row_timeout: float | None = None
+    keep_personal_data: bool = False
 
     def split(self, name: str) -> list["dspy.Example"] | None:
         source = getattr(self, name)
@@ -47,4 +52,14 @@ class Task:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("on_interrupt", "config", "context", "max_steps")}
+        """The options of `GraphProgram`. What the task leaves unset does not replace a program's own."""
+        always = {name: getattr(self, name) for name in ("on_interrupt", "config", "context", "max_steps")}
+        return always | self.tool_options | ({"keep_personal_data": True} if self.keep_personal_data else {})
+
+    @property
+    def tool_options(self) -> dict[str, Any]:
+        """The options that a replay takes too."""
+        options = {name: getattr(self, name) or None for name in ("real_tools", "stand_ins", "allow_effects")}
+        return {
+            name: given for name, given in (options | {"row_timeout": self.row_timeout}).items() if given is not None
+        }

@@ -1,0 +1,39 @@
+"""Which model answers in a command, and which one judges."""
+
+import argparse
+from typing import Any
+
+from kit import context
+from kit.errors import Halt, KitError
+from kit.evaluation.task import Task
+
+
+def use_model(args: argparse.Namespace, task: Task) -> None:
+    """`--lm`, or else the task's, answers at every call site. DSPy's default, which judges, stays the task's own."""
+    import dspy
+
+    from kit.models.factory import lm
+
+    settings = {name: given for name in ("base_url", "temperature", "price") if (given := vars(args)[name]) is not None}
+    own = task.lm or dspy.settings.lm  # A script that configures DSPy itself has chosen its model.
+    model = lm(args.lm or own or "local", **settings)
+    dspy.configure(lm=lm(own) if args.lm and own else model)
+    if args.lm or task.lm:
+        context.enter(lm=model)
+    elif settings:
+        _refuse_chat_models(task, " and ".join(f"--{name.replace('_', '-')}" for name in settings))
+
+
+def _refuse_chat_models(task: Task, flags: str) -> None:
+    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain_core.runnables.config import merge_configs
+
+    class Refusal(BaseCallbackHandler):
+        run_inline = raise_error = True
+
+        def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+            if context.current().sending is None:  # Otherwise it is DSPy's model, made from a chat model.
+                mend = "Name the model with --lm, or set it where the graph makes its own."
+                raise Halt(KitError(f"{flags} cannot change the LangChain model that this graph calls. {mend}"))
+
+    task.config = merge_configs(task.config, {"callbacks": [Refusal()]})
