@@ -72,12 +72,12 @@ def inventory(sender: FromContext[str], world: FromContext[World]) -> str:
     return ", ".join(f"{count} {item}" for (player, item), count in world.holdings().items() if player == sender)
 
 
-def _rehearse(recipient: str, item: str, count: int, sender: str, world: World) -> str:
+def _stand_in(recipient: str, item: str, count: int, sender: str, world: World) -> str:
     """An evaluation or a replay may change a throwaway world, but never a saved one."""
     return world.transfer(effect_key(), sender, recipient.title(), item, count, dry=world.path is not None)
 
 
-@kit.tool(once=True, stand_in=_rehearse)
+@kit.tool(once=True, stand_in=_stand_in)
 def transfer(
     count: Annotated[int, Field(gt=0)], item: Item, recipient: str, sender: FromContext[str], world: FromContext[World]
 ) -> str:

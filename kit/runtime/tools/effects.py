@@ -47,7 +47,7 @@ class Effect:
         self._claimed: Record = {}
 
     @property
-    def _place(self) -> tuple[str, str]:
+    def _record_key(self) -> tuple[str, str]:
         return self._attempt.task.thread_id, f"effect:{self.key}"
 
     def begin(self, *, approve: bool, context: dict[str, Any], seconds: float) -> Record:
@@ -55,8 +55,8 @@ class Effect:
         self._attempt.write_journal()
         self.key = self._attempt.effect_key(self._name)
         while True:
-            record = readable(self._attempt.records.get(*self._place))
-            # A call that was rejected before the state was edited deserves a new hearing.
+            record = readable(self._attempt.records.get(*self._record_key))
+            # A call that was rejected before the state was edited is asked about again.
             stale = record and record.get("rejected_in") not in (None, self._attempt.task.namespace)
             if record is None or record["state"] == "ready" or stale:
                 decided = self._decide(None if stale else record, approve, context)
@@ -76,7 +76,7 @@ class Effect:
     def finish(self, result: dict[str, Any]) -> None:
         """Record the result, even one that comes after the call was given up as unknown."""
         done = self._claimed | result | {"state": "done"}
-        while (record := self._attempt.records.get(*self._place)) and record["run"] == done["run"]:
+        while (record := self._attempt.records.get(*self._record_key)) and record["run"] == done["run"]:
             if record["state"] == "done" or self._move(record, done):
                 return
 
@@ -121,7 +121,9 @@ class Effect:
 
     def _move(self, old: Record | None, new: Record) -> bool:
         records = self._attempt.records
-        return records.claim(*self._place, new) is None if old is None else records.swap(*self._place, old, new)
+        return (
+            records.claim(*self._record_key, new) is None if old is None else records.swap(*self._record_key, old, new)
+        )
 
 
 def unknown_effects(saver: Any, thread_id: str) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ def shortened(value: Any, limit: int | None) -> Any:
 
 
 def stored(handle: str) -> str | None:
-    thread_id, records = _place()
+    thread_id, records = _thread_and_records()
     if records:
         return records.get(thread_id, f"output:{handle}")
     with _lock:
@@ -39,7 +39,7 @@ def stored(handle: str) -> str | None:
 
 def _store(text: str) -> str:
     handle = digest(text)[:12]
-    thread_id, records = _place()
+    thread_id, records = _thread_and_records()
     if records:
         records.claim(thread_id, f"output:{handle}", text.encode(errors="replace").decode())
     else:
@@ -48,7 +48,7 @@ def _store(text: str) -> str:
     return handle
 
 
-def _place() -> tuple[str, Any]:
+def _thread_and_records() -> tuple[str, Any]:
     task = current_task()
     return (task.thread_id, records_of(task.saver)) if task else ("", None)
 
