@@ -14,6 +14,7 @@ from kit.evaluation.formats.common import (
     check_row_count,
     check_size,
     field_name,
+    is_blank,
     match_key,
     missing_column,
 )
@@ -117,16 +118,12 @@ def _fields(record: Record, inputs: Mapping[str, str]) -> dict[str, Any]:
         fields[name] = value
     if any(name not in fields for name in inputs.values()):
         raise missing_column(place, inputs.values(), map(str, row))
-    if all(_is_blank(fields[name]) for name in inputs.values()):
+    if all(is_blank(fields[name]) for name in inputs.values()):
         raise DataError(
             f"{place} has nothing under {' or '.join(map(repr, inputs.values()))}. Fill it in or remove the row."
         )
     _check_depth(fields, place)
     return fields
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _check_depth(fields: dict[str, Any], place: str) -> None:

@@ -21,13 +21,18 @@ def load_task(target: str) -> Task:
 
 
 def load_metric(spec: str) -> Any:
-    """From `GRADER:FIELD`, `GRADER:FIELD=COLUMN` or `FILE.py:NAME`."""
-    kind, _, fields = spec.partition(":")
-    if (grader := _GRADERS.get(kind.lower().replace("-", "_"))) and fields:
-        from kit.evaluation import graders
+    """From `GRADER:FIELD[=COLUMN]`, `tool_calls:COLUMN[,ARGS_COLUMN]` or `FILE.py:NAME`."""
+    from kit.evaluation import graders
 
+    kind, _, fields = spec.partition(":")
+    kind = kind.lower().replace("-", "_")
+    if kind == "tool_calls" and fields:
+        calls, _, args = fields.partition(",")
+        return graders.tool_calls(calls, args=args or None)
+    if (grader := _GRADERS.get(kind)) and fields:
         return getattr(graders, grader)(*fields.split("=", 1))
     path, name = split_target(spec)
     if name is None or not path.endswith(".py"):
-        raise KitError(f"{spec!r} is no metric. Use exact:FIELD, f1:FIELD, numeric:FIELD or FILE.py:NAME.")
+        forms = "exact:FIELD, f1:FIELD, numeric:FIELD, tool_calls:COLUMN or FILE.py:NAME"
+        raise KitError(f"{spec!r} is no metric. Use {forms}.")
     return defined_in(path, name)

@@ -3,6 +3,8 @@ import datetime
 import itertools
 import json
 import pickle
+import re
+import zipfile
 from pathlib import Path
 
 import dspy
@@ -80,6 +82,39 @@ def test_a_merged_label_belongs_to_each_of_its_rows():
     book["rows"].merge_cells("B2:B3")
     book.save("book.xlsx")
     assert [row.answer for row in kit.examples("book.xlsx", inputs="question")] == ["yes", "yes"]
+
+
+@pytest.mark.parametrize(("cell", "message"), [("#N/A", "the error #N/A"), ("=1+1", "a formula with no stored value")])
+def test_a_cell_that_would_be_lost_is_named_unless_it_is_outside_the_table(cell, message):
+    path = workbook(notes=[[cell]], rows=[[cell], ["question", "answer"], ["q", "a"]])
+    assert plain(kit.examples(path, inputs="question")) == [{"question": "q", "answer": "a"}]
+    for last in (["r", cell], [None, cell]):
+        with pytest.raises(kit.KitError, match=f"sheet rows, cell B3 holds {message}"):
+            kit.examples(workbook(rows=[["question", "answer"], ["q", "a"], last]), inputs="question")
+
+
+@pytest.mark.parametrize(
+    ("stored", "answer"),
+    [("><f>1+1</f><v>2</v>", "2"), (' t="str"><f>""</f><v></v>', ""), ("><f>1+1</f><v>0</v>", None)],
+)
+def test_a_formula_gives_its_stored_value_but_not_a_writers_placeholder(stored, answer):
+    with zipfile.ZipFile(workbook(rows=[["question", "answer"], ["q", "=1+1"]])) as old:
+        members = {name: old.read(name).decode() for name in old.namelist()}
+    with zipfile.ZipFile("book.xlsx", "w") as new:
+        for name, text in members.items():
+            new.writestr(name, re.sub("><f>.*?(?=</c>)", stored, text))
+    if answer is None:
+        with pytest.raises(kit.KitError, match="no stored value"):
+            kit.examples("book.xlsx", inputs="question")
+    else:
+        assert kit.examples("book.xlsx", inputs="question")[0].answer == answer
+
+
+def test_a_code_keeps_the_zeros_that_its_format_shows():
+    book = openpyxl.load_workbook(workbook(rows=[["question", "answer"], ["a", 7], ["b", 7]]))
+    book["rows"]["B2"].number_format = book["rows"]["B9"].number_format = "000"
+    book.save("book.xlsx")
+    assert [row.answer for row in kit.examples("book.xlsx", inputs="question")] == ["007", "7"]
 
 
 def test_several_fitting_sheets_need_a_choice():

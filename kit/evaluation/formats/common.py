@@ -35,6 +35,13 @@ def match_key(column: str) -> str:
     return re.sub(r"(?<=[^_])_+(?=[^_])", "", field_name(column))
 
 
+def is_blank(value: Any) -> bool:
+    """None, an empty cell, or the NaN that pandas puts for one."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
 def missing_column(place: str, wanted: Iterable[str], found: Iterable[str]) -> DataError:
     columns = [column for column in found if column.strip()]
     keys = {match_key(column) for column in columns}

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 from kit.evaluation.formats.common import DataError, Record, check_size
+from kit.evaluation.formats.sheet_xml import column_number, odd_cells
 from kit.evaluation.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, header_rank, table_records
 
 MAX_CELLS = 20_000_000
@@ -24,6 +26,8 @@ def read_workbook(path: Path, inputs: Sequence[str], sheet: str | None) -> Itera
     if len(fitting) > 1:
         raise DataError(f"{path} has these columns on several sheets: {', '.join(fitting)}. Choose one with sheet=.")
     name = max(headers, key=lambda name: header_rank(headers[name], inputs))
+    if fitting:
+        _mend_odd_cells(path, name, headers[name], sheets[name])
     return table_records(headers[name], sheets[name], inputs, f"{path}, sheet {name}, row")
 
 
@@ -38,6 +42,22 @@ def read_parquet(path: Path) -> Iterator[Record]:
             yield from (Record(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise DataError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _mend_odd_cells(path: Path, sheet: str, header: Line, lines: list[Line]) -> None:
+    """Restore a code's leading zeros, and refuse a cell under a column's name that would be read as empty."""
+    named = {index for index, cell in enumerate(header.cells) if cell.strip()}
+    try:
+        odd = [cell for cell in odd_cells(path, sheet) if cell.row > header.number]
+    except (KeyError, ParseError) as error:
+        raise DataError(f"Cannot read {path} as a workbook: {error}. Save it again as .xlsx.") from error
+    for row, column, fault, width in odd:
+        if (index := column_number(column) - 1) not in named:
+            continue
+        if fault:
+            raise DataError(f"{path}, sheet {sheet}, cell {column}{row} {fault}.")
+        if row <= len(lines) and (cells := lines[row - 1].cells)[index].isdigit():
+            cells[index] = cells[index].zfill(width)
 
 
 def _read_sheets(path: Path) -> dict[str, list[Line]]:
@@ -70,8 +90,7 @@ def _check_extent(path: Path) -> None:
                 rows = max(rows, int(cell[2]))
                 letters.add(cell[1])
             last = max(letters, key=lambda column: (len(column), column), default=b"A")
-            columns = sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(last)))
-            if rows * columns > MAX_CELLS:
+            if rows * column_number(last.decode()) > MAX_CELLS:
                 raise DataError(
                     f"{path} has a sheet that reaches {last.decode()}{rows}, past the limit of {MAX_CELLS:,} cells. "
                     "Delete stray cells, or use a sample."

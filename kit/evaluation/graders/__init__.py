@@ -1,7 +1,7 @@
 """Ready-made metrics. Each works with `kit.evaluate`, `kit.compile` and every stock DSPy optimizer."""
 
 from kit.evaluation.graders.answers import exact_match, f1, numeric, outside_state
-from kit.evaluation.graders.base import Grader, all_of, check_labels, mean_of
+from kit.evaluation.graders.base import Grader, Target, all_of, check_labels, mean_of, targets
 from kit.evaluation.graders.conduct import path, tool_calls
 from kit.evaluation.graders.judging import Agreement, Judge, judge
 
@@ -9,6 +9,7 @@ __all__ = [
     "Agreement",
     "Grader",
     "Judge",
+    "Target",
     "all_of",
     "check_labels",
     "exact_match",
@@ -18,5 +19,6 @@ __all__ = [
     "numeric",
     "outside_state",
     "path",
+    "targets",
     "tool_calls",
 ]

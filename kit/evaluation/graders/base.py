@@ -1,33 +1,47 @@
-"""What graders share: the calling convention, reading labels and outputs, and combining scores."""
+"""What graders share: the calling convention, the labels that they need, and combining scores."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import dspy
-from langchain_core.messages import BaseMessage
 
 from kit.evaluation.formats.common import match_key
+from kit.evaluation.graders.fields import Label
 from kit.evaluation.metric import Grade, Metric, MetricError, Score, UnsetField, grade, merge
 
-Label = Callable[[dspy.Example], Any]
-Expected = str | Label
-"""The name of the column that holds the label, or a function from the example to the label."""
+
+class Target(NamedTuple):
+    """An output that a grader would pass on a row, from which a demo can be made."""
+
+    field: str | None
+    """A dotted path into the final state. None for the run's tool calls."""
+    label: Any
+    """For tool calls, a list of `ToolCall`s, whose `args` are None where the label names only the tool."""
+    single: Any = None
+    """The label for a field that holds one value: where it lists several right answers, the first."""
 
 
 class Grader:
     """A metric made from `check(example, prediction)`.
 
-    `labels` are the readers of the labels that it needs, and `fields` the keys that it reads of the final state.
+    `labels` are the readers of the labels that it needs, and `fields` the paths that it reads of the final state.
+    `targets(example)` gives the right outputs for a row, where the labels say what they are.
     """
 
     def __init__(
-        self, name: str, check: Callable[[Any, Any], Grade], labels: Sequence[Label] = (), fields: Sequence[str] = ()
+        self,
+        name: str,
+        check: Callable[[Any, Any], Grade],
+        labels: Sequence[Label] = (),
+        fields: Sequence[str] = (),
+        targets: Callable[[Any], list[Target]] = lambda example: [],
     ) -> None:
         self.__name__ = name
         self.check = check
         self.labels = labels
         self.fields = fields
+        self.targets = targets
 
     def __call__(
         self, example: Any, prediction: Any, trace: Any = None, pred_name: str | None = None, pred_trace: Any = None
@@ -55,6 +69,7 @@ class _Combined(Grader):
         self.__name__ = "+".join(metrics)
         self.labels = [label for grader in _graders(metrics) for label in grader.labels]
         self.fields = fields_read(metrics)
+        self.targets = lambda example: targets(metrics, example)
         self.metrics = metrics
         self.total = total
 
@@ -85,44 +100,19 @@ def check_labels(metric: Metric, examples: Iterable[dspy.Example]) -> None:
                 raise MetricError(f"Cannot read the label of row {number}: {error}") from error
 
 
+def targets(metric: Metric, example: dspy.Example) -> list[Target]:
+    """The right outputs for a row, as far as the kit's graders in this metric know them."""
+    return [target for grader in _graders(metric) for target in grader.targets(example)]
+
+
 def fields_read(metric: Metric) -> list[str]:
     return [field for grader in _graders(metric) for field in grader.fields]
 
 
 def unknown_field(metric: Metric, keys: Iterable[str]) -> str | None:
     """A field that the kit's graders in this metric read, and that is none of these keys."""
-    known = set(map(match_key, keys))
-    return next((field for field in fields_read(metric) if match_key(field) not in known), None)
-
-
-def label_reader(expected: Expected) -> Label:
-    if callable(expected):
-        return expected
-
-    def read(example: dspy.Example) -> Any:
-        column = _find(example, expected)
-        if column is None:
-            columns = ", ".join(example.keys())
-            mend = "Name the label's column with `expected=`, or as --metric exact:FIELD=COLUMN."
-            raise MetricError(f"The example has no {expected!r}, only: {columns}. {mend}")
-        return example[column]
-
-    return read
-
-
-def output(prediction: Any, field: str) -> Any:
-    """A field of the final state. Of a conversation, that is the text of its last message."""
-    key = _find(prediction, field)
-    if key is None or prediction[key] is None:
-        present = ", ".join(name for name, value in prediction.items() if value is not None) or "nothing"
-        raise UnsetField(f"The run did not set {field!r}. It set: {present}.", field)
-    value = prediction[key]
-    last = value[-1] if isinstance(value, list) and value else value
-    return str(last.text) if isinstance(last, BaseMessage) else value
-
-
-def _find(row: Any, name: str) -> str | None:
-    return name if name in row else next((key for key in row if match_key(key) == match_key(name)), None)
+    known = tuple(f"{match_key(key)}." for key in keys)
+    return next((field for field in fields_read(metric) if not f"{match_key(field)}.".startswith(known)), None)
 
 
 def _graders(metric: Metric) -> list[Grader]:

@@ -1,106 +1,113 @@
 """When an output equals a label, given that labels from a table are text and outputs may be typed."""
 
-import json
+import dataclasses
+import datetime
 import numbers
 import re
-import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from enum import Enum
-from fractions import Fraction
 from functools import partial
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
-from pydantic import BaseModel
+import dspy
+from pydantic import BaseModel, TypeAdapter
+
+from kit.bridge.cells import written_value
+from kit.evaluation.formats.common import is_blank
+from kit.evaluation.graders.quantities import bare_number, close
+from kit.evaluation.graders.words import same_words
 
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "pass"), True) | dict.fromkeys(
     ("false", "no", "n", "0", "fail"), False
 )
-_DIGITS = r"(?:(?<![\w)])-)?[$€£]?(?:(?<![\w.])\.)?\d+"
-_TOKEN = re.compile(rf"{_DIGITS}(?:[.,:/-]\d+)*|[^\W_]+[+#-]*(?![^\W_])|[^\W_]+|\S")
-_NUMBER = re.compile(rf"{_DIGITS}(?:[.,]\d+)*(?:e[+-]?\d{{1,3}}\b|/[1-9]\d*)?")
-_THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
-
-
-def words(value: Any) -> list[str]:
-    """Text without case, spacing, punctuation or a leading article. Signs and marks within numbers stay."""
-    text = _folded(value)
-    bare = re.sub(r"^\W*(?:the|an?)\s+(?=\w\w)|(?<=[^\W\d])[.'\u2019](?=[^\W\d])", "", text)
-    tokens = [token for token in _TOKEN.findall(bare) if len(token) > 1 or not _is_punctuation(token)]
-    return tokens or text.split()
+_PARSED = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta, UUID)
+_PARSERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in _PARSED}
 
 
 def alternatives(label: Any) -> list[Any]:
     """A label that is a list offers several right answers."""
     parsed = structured(label)
-    return list(parsed) if isinstance(parsed, list | tuple | set) and parsed else [label]
+    return list(parsed) if isinstance(parsed, list | tuple | Set) and parsed else [label]
 
 
 def structured(value: Any) -> Any:
-    """The value as plain data: a cell that holds a JSON list or object is that list or object."""
-    if isinstance(value, Enum):
-        return value.value
+    """An object as its fields, an array as a list, and a cell that holds a list or an object as that."""
+    if isinstance(value, str):
+        return written_value(value) if value.lstrip().startswith(("[", "{")) else value
     if isinstance(value, BaseModel):
         return value.model_dump()
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    return value
+    if isinstance(value, dspy.Example):
+        return dict(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value.tolist() if hasattr(type(value), "tolist") else value
 
 
 def same(actual: Any, label: Any, *, loose: bool = True) -> bool:
-    """Equality across types. Two texts are compared by their `words` if `loose`, and to the letter if not."""
+    """Equality across types. Two texts are compared by their words if `loose`, and to the letter if not."""
     equal = partial(same, loose=loose)
-    actual, label = structured(actual), structured(label)
+    if isinstance(actual, Enum) or isinstance(label, Enum):
+        return _same_member(actual, label, equal) if isinstance(actual, Enum) else _same_member(label, actual, equal)
+    if isinstance(actual, list | tuple | Set) and isinstance(label, str):
+        label = _items(label)
+    texts = isinstance(actual, str) and isinstance(label, str)
+    parsed = structured(actual), structured(label)
+    if not texts or isinstance(parsed[0], str) == isinstance(parsed[1], str):
+        actual, label = parsed
     if isinstance(actual, Mapping) and isinstance(label, Mapping):
         given = {str(key): value for key, value in actual.items()}
         return given.keys() == set(map(str, label)) and all(equal(given[str(key)], label[key]) for key in label)
     if isinstance(actual, list | tuple) and isinstance(label, list | tuple):
         return len(actual) == len(label) and all(map(equal, actual, label))
-    if isinstance(actual, set | frozenset) and isinstance(label, list | tuple | set):
-        return len(actual) == len(label) and all(any(equal(one, other) for other in label) for one in actual)
-    if isinstance(actual, Mapping | list | tuple) or isinstance(label, Mapping | list | tuple):
+    if isinstance(actual, list | tuple | Set) and isinstance(label, list | tuple | Set):
+        covered = all(any(equal(one, other) for one in actual) for other in label)
+        return covered and all(any(equal(one, other) for other in label) for one in actual)
+    if isinstance(actual, Mapping | list | tuple | Set) or isinstance(label, Mapping | list | tuple | Set):
         return False
-    if isinstance(actual, bool) or isinstance(label, bool):
-        return truth(actual) == truth(label)
-    if isinstance(actual, numbers.Number) or isinstance(label, numbers.Number):
-        return close(_whole_number(actual), _whole_number(label))
-    return words(actual) == words(label) if loose else str(actual or "").strip() == str(label or "").strip()
+    return _same_scalar(actual, label, loose)
 
 
 def truth(value: Any) -> bool | None:
-    return _TRUTHS.get(" ".join(words(value)).removesuffix(".0"))
+    return _TRUTHS.get(str(value).strip(" \n\t\"'*`.!").casefold().removesuffix(".0"))
 
 
-def last_number(value: Any) -> Fraction | None:
-    """None if there is no number, or if its commas do not mark thousands: "1,5" could be one number or two."""
-    found = _NUMBER.findall(_folded(value))
-    digits = re.sub("[$€£]", "", found[-1]) if found else ""
-    try:
-        return Fraction(digits.replace(",", "") if _THOUSANDS.fullmatch(digits) else digits)
-    except ValueError:
-        return None
+def _same_scalar(actual: Any, label: Any, loose: bool) -> bool:
+    if is_blank(actual) or is_blank(label):
+        return is_blank(actual) and is_blank(label)
+    if isinstance(actual, bool) or isinstance(label, bool):
+        return truth(actual) == truth(label)
+    if str(actual).strip() == str(label).strip():
+        return True
+    if isinstance(actual, numbers.Number) or isinstance(label, numbers.Number):
+        return close(bare_number(actual), bare_number(label))
+    for typed, other in ((actual, label), (label, actual)):
+        if isinstance(typed, PurePath):
+            return typed == type(typed)(str(other).strip())
+        if kind := next((kind for kind in _PARSED if isinstance(typed, kind)), None):
+            try:
+                return bool(typed == _PARSERS[kind].validate_python(other.strip() if isinstance(other, str) else other))
+            except ValueError:
+                return False
+    return loose and same_words(str(actual), str(label))
 
 
-def close(actual: Fraction | None, label: Fraction | None, tolerance: float = 0.0, relative: float = 0.0) -> bool:
-    if actual is None or label is None:
-        return False
-    gap = abs(actual - label)
-    # Fractions are allowed a float's rounding error; whole numbers, which may be long ids, are not.
-    rounding = 0 if actual.denominator == label.denominator == 1 else abs(label) / 10**12
-    return gap <= max(Fraction(str(tolerance)), Fraction(str(relative)) * abs(label)) + rounding
+def _same_member(member: Enum, other: Any, equal: Any) -> bool:
+    """A member answers to its value, and to its name unless that is another member's value."""
+    if type(other) is type(member):
+        return member is other
+    if equal(member.value, other):
+        return True
+    named = any(equal(name, other) for name in (member.name, f"{type(member).__name__}.{member.name}"))
+    return named and not any(equal(one.value, other) for one in type(member))
 
 
-def _whole_number(value: Any) -> Fraction | None:
-    text = _folded(value).removesuffix(".")
-    return last_number(text) if _NUMBER.fullmatch(text) else None
-
-
-def _folded(value: Any) -> str:
-    text = "" if value is None else str(value.value if isinstance(value, Enum) else value)
-    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").casefold().strip()
-
-
-def _is_punctuation(character: str) -> bool:
-    return character == "`" or unicodedata.category(character).startswith("P")
+def _items(cell: str) -> Any:
+    """A list as a cell holds it: in JSON or Python, or typed as "a, b"."""
+    parsed = written_value(cell)
+    if isinstance(parsed, list | tuple | set | dict):
+        return parsed
+    return [item.strip() for item in re.split(r"[,;|\n]", cell.strip().strip("[]")) if item.strip()]

@@ -5,9 +5,12 @@ from enum import Enum
 import dspy
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
+from pydantic import BaseModel
 
 from kit import graders
+from kit.evaluation.graders.base import unknown_field
 from kit.evaluation.metric import MetricError, grade
+from kit.evaluation.scripts import load_metric
 
 Colour = Enum("Colour", {"RED": "red"})
 
@@ -80,7 +83,8 @@ def test_f1_scores_the_best_alternative_and_says_what_differs():
     [
         ("2 + 3 = 5\n#### 1,250", "First 3, so $1250.00.", {}, 1),
         ("-4", "It is -$4", {}, 1),
-        ("4", "10-4", {}, 1),
+        ("4", "10-4", {}, 0),
+        ("6", "10-4=6", {}, 1),
         ("4", "-4", {}, 0),
         (0.5, "1/2", {}, 1),
         ("1e3", 1000, {}, 1),
@@ -129,3 +133,25 @@ def test_combined_graders_report_parts_and_hand_on_the_trace():
     assert grade(graders.all_of(**metrics), row, row).parts == {"right": 1, "traced": 0}
     assert not graders.all_of(**metrics)(row, row)
     assert graders.all_of(**metrics)(row, row, trace=[])
+
+
+class Ticket(BaseModel):
+    category: str
+    tags: list[str]
+
+
+@pytest.mark.parametrize("form", [lambda ticket: ticket, Ticket.model_dump, Ticket.model_dump_json])
+def test_a_dotted_path_reads_into_the_state_and_the_labels(form):
+    made = dspy.Prediction(reply=form(Ticket(category="billing", tags=["a", "b"])))
+    for labels in ({"category": "Billing"}, {"reply.category": "billing"}, {"reply": {"category": "billing"}}):
+        assert load_metric("exact:reply.category")(dspy.Example(labels), made) == 1
+    assert load_metric("f1:reply.tags.-1=gold")(dspy.Example(gold="b c"), made) == pytest.approx(2 / 3)
+    for field in ("reply.kind", "reply.copy", "reply.tags.2"):
+        assert grade(graders.exact_match(field, "gold"), dspy.Example(gold="x"), made).score == 0
+    feedback = grade(graders.exact_match("reply.kind"), dspy.Example(kind="x"), made).feedback
+    assert feedback == "The run did not set 'reply.kind'. It set: reply.category, reply.tags."
+
+
+def test_a_path_is_known_by_its_first_key():
+    metric = graders.exact_match("reply.category")
+    assert (unknown_field(metric, ["reply"]), unknown_field(metric, ["rep"])) == (None, "reply.category")

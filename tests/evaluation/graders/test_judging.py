@@ -1,3 +1,5 @@
+import json
+
 import dspy
 import pytest
 
@@ -48,3 +50,31 @@ def test_a_bad_verdict_is_refused_before_any_call():
     with pytest.raises(MetricError, match="Row 2 has the verdict 'so-so'"):
         kit.graders.judge("Be polite.", lm=lm).agreement(rows)
     assert not lm.prompts
+
+
+@pytest.mark.parametrize("written", [list, json.dumps])
+def test_agreement_grades_the_reply_stored_in_a_conversation_that_is_an_input(written):
+    def row(reply, verdict):
+        turns = [{"role": "user", "content": "Help me please"}, {"role": "assistant", "content": reply}]
+        return {"messages": written(turns), "verdict": verdict}
+
+    lm = scripted_lm(polite)
+    rows = kit.examples([row("Wait please", "pass"), row("Go away", "fail")], inputs="messages")
+    assert kit.graders.judge("Be polite.", "messages", lm=lm).agreement(rows).kappa == 1
+    assert {prompt.inputs["response"] for prompt in lm.prompts} == {"Wait please", "Go away"}
+    assert not any(prompt.inputs["response"] in prompt.inputs["task"] for prompt in lm.prompts)
+
+
+@pytest.mark.parametrize("question", ["Help me please", [("user", "Help me please")]])
+def test_agreement_never_grades_the_question(question):
+    lm = scripted_lm(polite)
+    rows = kit.examples([{"messages": question, "answer": "Go away", "verdict": "fail"}], inputs="messages")
+    with pytest.raises(MetricError, match="no reply to grade"):
+        kit.graders.judge("Be polite.", "messages", lm=lm).agreement(rows)
+    assert not lm.prompts
+
+
+def test_copies_do_not_narrow_the_agreement():
+    rows = kit.examples([{"question": "q", "answer": "please", "verdict": "pass"}] * 20, inputs="question")
+    judge = kit.graders.judge("Be polite.", lm=scripted_lm(polite))
+    assert judge.agreement(rows).interval == judge.agreement(rows[:1]).interval
