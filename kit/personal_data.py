@@ -23,12 +23,18 @@ from kit.redaction import KEY_PREFIX, MADE_UP, Redactor, is_secret_field
 Found = Iterator[tuple[str, str]]
 
 _BINARY = re.compile(r"(data:[\w/+.-]+;base64,[\w+/=-]+|\A[A-Za-z\d+/\r\n]{256,}={0,2}\s*\Z)")
+_BINARY_OR_ESCAPE = re.compile(rf"({_BINARY.pattern[1:-1]}|\\[nrt])")  # In JSON text, \n is no part of the next word.
 _GAP = r"[ \u00a0.()/\u2013-]{0,3}"
 _START, _END = r"(?<![A-Za-z\d])(?<!\d\.)", r"(?![A-Za-z\d]|[.,]\d{1,2}\b)"
+_PIECE = re.compile(rf"{_START}[A-Za-z\d]+")
+_NEXT_PIECE = re.compile(rf"{_GAP}([A-Za-z\d]+)")
+_AT_END = re.compile(_END)
+_LONGEST_NUMBER = 34  # An IBAN.
 
 _EMAIL = re.compile(r"(?<![A-Za-z\d.+%-])[A-Za-z\d][A-Za-z\dÀ-ɏ_.+%'-]{0,63}@(?:[A-Za-z\dÀ-ɏ-]{1,63}\.)+[A-Za-z]{2,24}")
 _NOT_A_PERSON = re.compile(
     r"(?:abuse|accounts?|accounting|admin|billing|careers|compliance|contact|customer.?(?:care|service)|engineering"
+    r"|appointments|bookings?|claims|complaints|disputes|[ei]nquiries|escalations?|fraud|invoices|reception|technology"
     r"|feedback|finance|git|hello|help|helpdesk|hr|info|it|jobs|legal|marketing|no.?reply|office|ops|orders|payments"
     r"|postmaster|press|privacy|refunds|returns|sales|security|service|shipping|support|team|tech|technical|webmaster)"
     r"(?:[._-](?:team|support|desk))?@.*|user-[a-z]{5}@example\.com|.*@\dx\.[a-z]+"  # As in logo@2x.png.
@@ -36,7 +42,7 @@ _NOT_A_PERSON = re.compile(
 _CARD = re.compile(rf"{_START}(?=(\d{{13,19}}|\d{{4}}([ \u00a0.-])\d{{4,6}}\2\d{{4,5}}(?:\2\d{{4}})?){_END})")
 _ISSUED = re.compile(r"(?:4|5[1-5]|2[2-7]|35|6[0245])\d{14,15}(?<=\d{16})|3[47]\d{13}|3[068]\d{12}|62\d{17}")
 _IBAN = re.compile(rf"{_START}(?=([A-Za-z]{{2}}\d\d(?:[ \u00a0-]?[A-Za-z\d]){{11,30}}))")
-_PHONE = re.compile(rf"{_START}(?<![\d#$€£]-)(?<![#$€£])\+?\(?\d(?:{_GAP}\d){{6,}}")
+_PHONE = re.compile(rf"{_START}(?<![\d#$€£]-)(?<![#$€£])\+?\(?\d(?:{_GAP}\d){{6,30}}")
 _AMERICAN = re.compile(r"(?:1[ .-])?(?:\(\d{3}\) ?\d{3}[ .-]|\d{3}([.-])\d{3}\1)\d{4}")
 _GROUPED = re.compile(r"\(?0[1-9]\d{0,3}\)?(?: \d{2,8}){1,4}|[2-9]\d\d \d{3} \d{4}")
 _DATE_OR_AMOUNT = re.compile(
@@ -69,11 +75,13 @@ _ID_FORMS = {
 # The last of these words before a number says what it is.
 _CUES = re.compile(
     r"(?<![a-zà-ÿ])(?:(?P<id>ssn|social security|national (?:id|insurance)|nino|ni number|passport|itin"
-    r"|tax ?(?:payer )?id|aadhaar|cpf|dni|bsn|pesel|personnummer|nhs|steuer.?id|(?-i:SIN)|driver'?s? licen[cs]e|id card|身份证)"
+    r"|tax ?(?:payer )?id|aadhaar|cpf|dni|bsn|pesel|personnummer|nhs|steuer.?id|(?-i:SIN)"
+    r"|driver'?s? licen[cs]e|id card|身份证)"
     r"|(?P<phone>(?:tele|cell)?phone|tel|mobile|cell|fax|call|text me|sms|whatsapp|reach me|my number|t[eé]l[eé]fono?"
     r"|téléphone|电话|手机)|(?P<card>card|visa|mastercard|amex)|(?P<ip>ip|host|server|dns)"
     r"|(?P<other>order|invoice|tracking|ref|reference|ticket|sku|isbn|serial|imei|transaction|booking|part|version"
-    r"|firmware|build|section|amount|total|price|balance|timestamp|(?<!user )id))(?![a-z])",
+    r"|firmware|build|section|amount|total|price|balance|timestamp|id)"
+    r"(?=(?:\W|\b(?:number|no|id|code|is|was|of)\b)*$))(?![a-z])",
     re.IGNORECASE,
 )
 
@@ -96,44 +104,61 @@ def replace_personal_data(value: Any, keep: str = "") -> Any:
     def note(text: str, field: str) -> str:
         for finder, found in ((_emails, words), (_ips, words), (_numbers, numbers)):
             for real, made_up in finder(text, field):
-                if not re.search(_pattern(real, found is numbers), keep, re.IGNORECASE):
-                    found.setdefault(real, made_up)
+                found.setdefault(real, made_up)
         return text
 
     redactor = Redactor(note_secret)
-    value = _map_texts(_map_texts(value, replace_secrets), note)
-    words |= {secret: made_up for secret, made_up in secrets.items() if len(secret) > 5 and not secret.isalpha()}
-    for found in (words, numbers):
-        for real in sorted(found, key=len, reverse=True):
-            value = _map_texts(value, _replacer(real, found[real], found is numbers))
-    return value
+    value = _map_texts(_map_texts(value, replace_secrets, _BINARY), note, _BINARY_OR_ESCAPE)
+    words |= {secret.lower(): key for secret, key in secrets.items() if len(secret) > 5 and not secret.isalpha()}
+    if not (words or numbers):
+        return value
+    words = {real: made_up for real, made_up in words.items() if _with_words(keep, {real: made_up}) == keep}
+    kept = [real.lstrip("0") for _, _, real in _number_spans(keep, numbers)]
+    numbers = {real: made_up for real, made_up in numbers.items() if not any(real[-7:] == each[-7:] for each in kept)}
+    return _map_texts(value, lambda text, _: _with_numbers(_with_words(text, words), numbers), _BINARY_OR_ESCAPE)
 
 
-def _map_texts(value: Any, change: Callable[[str, str], str], field: str = "") -> Any:
+def _map_texts(value: Any, change: Callable[[str, str], str], skip: re.Pattern[str], field: str = "") -> Any:
     if isinstance(value, str):
-        parts = _BINARY.split(value)
-        changed = "".join(part if index % 2 else change(part, field) for index, part in enumerate(parts))
+        changed = "".join(part if index % 2 else change(part, field) for index, part in enumerate(skip.split(value)))
         return value if changed == value else changed
     if type(value) is int and value > 999_999:
         return int(text) if (text := change(str(value), field)).isdecimal() else value
     if isinstance(value, Mapping):
-        return {_map_texts(key, change): _map_texts(item, change, str(key)) for key, item in value.items()}
+        return {_map_texts(key, change, skip): _map_texts(item, change, skip, str(key)) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_map_texts(item, change, field) for item in value)
+        return type(value)(_map_texts(item, change, skip, field) for item in value)
     return value
 
 
-def _pattern(real: str, spaced: bool) -> str:
-    return _START + _GAP.join(real) + _END if spaced else rf"(?<![A-Za-z\d]){re.escape(real)}(?![A-Za-z\d])"
+def _with_words(text: str, words: dict[str, str]) -> str:
+    lowered = text.lower()
+    if not (present := sorted((real for real in words if real in lowered), key=len, reverse=True)):
+        return text
+    pattern = rf"(?i)(?<![a-z\d])(?<![a-z\d]\.)(?:{'|'.join(map(re.escape, present))})(?![a-z\d])"
+    return re.sub(pattern, lambda match: words.get(match[0].lower(), match[0]), text)
 
 
-def _replacer(real: str, made_up: str, spaced: bool) -> Callable[[str, str], str]:
-    def in_same_layout(match: re.Match[str]) -> str:
-        characters = iter(made_up)
-        return "".join(next(characters) if old.isalnum() else old for old in match[0])
+def _number_spans(text: str, numbers: Mapping[str, str]) -> Iterator[tuple[int, int, str]]:
+    """Where each of the numbers occurs, however it is spaced. Of two that start together, the longer counts."""
+    done = 0
+    for first in _PIECE.finditer(text) if numbers else ():
+        joined, end, longest = "", first.start(), None
+        while first.start() >= done and len(joined) < _LONGEST_NUMBER and (piece := _NEXT_PIECE.match(text, end)):
+            joined, end = joined + piece[1].upper(), piece.end()
+            if joined in numbers and _AT_END.match(text, end):
+                longest = (first.start(), end, joined)
+        if longest:
+            done = longest[1]
+            yield longest
 
-    pattern = re.compile(_pattern(real, spaced), re.IGNORECASE)
-    return lambda text, field: pattern.sub(in_same_layout if spaced else made_up, text)
+
+def _with_numbers(text: str, numbers: Mapping[str, str]) -> str:
+    characters = list(text)
+    for start, end, real in _number_spans(text, numbers):
+        made_up = iter(numbers[real])
+        characters[start:end] = [next(made_up) if old.isalnum() else old for old in text[start:end]]
+    return "".join(characters)
 
 
 def _cue(match: re.Match[str], field: str) -> str | None:
@@ -189,10 +214,9 @@ def _numbers(text: str, field: str) -> Found:
     if sum(map(text.count, string.digits)) < 5:
         return
     for finder in (_ibans, _cards, _national_ids, _phones):
-        for real, made_up in list(finder(text, field)):
-            text = re.sub(_pattern(real, True), "000;", text, flags=re.IGNORECASE)
-            if real != made_up:
-                yield real, made_up
+        if found := dict(finder(text, field)):
+            yield from ((real, made_up) for real, made_up in found.items() if real != made_up)
+            text = _with_numbers(text, {real: "000".ljust(len(real), ";") for real in found})
 
 
 def _ibans(text: str, field: str) -> Found:
@@ -233,16 +257,17 @@ def _national_ids(text: str, field: str) -> Found:
 
 
 def _phones(text: str, field: str) -> Found:
-    for match in _PHONE.finditer(text):
-        cue = _cue(match, field)
+    start, cue = 0, None
+    while match := _PHONE.search(text, start):
+        cue = cue if start and match.start() - start < 5 else _cue(match, field)  # A list shares its label.
+        start = match.end()
         for written in _leading_parts(match[0]):
             if number := _phone(written, cue):
                 real, country = str(number.national_number), str(number.country_code)
                 made_up = _made_up_phone(real, country)
                 for prefix in (f"00{country}", f"{country}0", country, "0", ""):
                     yield prefix + real, prefix + made_up
-                if rest := match[0][len(written) :]:
-                    yield from _phones(rest, "phone" if cue == "phone" else "")
+                start = match.start() + len(written)
                 break
 
 
@@ -253,6 +278,8 @@ def _leading_parts(digits: str) -> list[str]:
 
 
 def _phone(written: str, cue: str | None) -> phonenumbers.PhoneNumber | None:
+    if written.isdecimal() and len(written) < 9:  # As likely an amount or a date.
+        return None
     american = _AMERICAN.fullmatch(written)
     plain = written.startswith("+") or (american and (cue != "other" or "(" in written))
     grouped = _GROUPED.fullmatch(written) and cue != "other" and len(_compact(written)) > 9

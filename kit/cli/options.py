@@ -78,7 +78,8 @@ def add_data(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{split}", metavar="FILE", help=f"the {split} rows")
     group.add_argument("--inputs", metavar="COLUMN,...", help="the columns that the graph receives")
     group.add_argument(
-        "--metric", help="exact:FIELD, f1:FIELD, numeric:FIELD (each may end in =COLUMN) or FILE.py:NAME"
+        "--metric",
+        help="exact:FIELD, f1:FIELD, numeric:FIELD (each may end in =COLUMN), tool_calls:COLUMN or FILE.py:NAME",
     )
     group.add_argument(
         "--on-interrupt", type=value, metavar="ANSWER", help="the answer to every pause, as JSON or text"
