@@ -1,5 +1,8 @@
 """An MCP server's tools as kit tools, through the official client."""
 
+import json
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,8 +11,10 @@ from typing import Any
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from kit.errors import KitError, MissingExtra
+from kit.runtime.schemas import problems
 from kit.runtime.tools import Tool, ToolError, tool
 from kit.runtime.tools.wrapper import TIMEOUT
+from kit.values import digest
 
 try:
     from mcp import Client, MCPError, StdioServerParameters, types
@@ -31,36 +36,50 @@ def mcp_tools(server: Any, options: Mapping[str, Mapping[str, Any]] | None = Non
     try:
         portal = stack.enter_context(start_blocking_portal())
         try:
-            client = stack.enter_context(
-                portal.wrap_async_context_manager(Client(server, read_timeout_seconds=TIMEOUT))
-            )
+            # The client's own check of a result fails on patterns that Python's `re` lacks.
+            connection = Client(server, read_timeout_seconds=TIMEOUT, validate_tool_results=False)
+            client = stack.enter_context(portal.wrap_async_context_manager(connection))
             listed = portal.call(_list_tools, client)
         except Exception as error:
             raise KitError(f"Cannot reach the MCP server: {_cause(error)}. Check its command or address.") from error
-        if unknown := options.keys() - {each.name for each in listed}:
+        names = _portable_names([each.name for each in listed])
+        if unknown := options.keys() - {*names, *names.values()}:
             raise KitError(f"The MCP server has no tool {min(unknown)!r}. It has: {', '.join(t.name for t in listed)}.")
-        yield [_wrapped(portal, client, each, options.get(each.name, {})) for each in listed]
+        settings = {own: {"name": name, **options.get(own, options.get(name, {}))} for own, name in names.items()}
+        yield [_wrapped(portal, client, each, settings[each.name]) for each in listed]
     finally:
         stack.close()  # not `with`: the client's task groups would wrap the caller's errors in ExceptionGroups
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:
-    page = await client.list_tools()
-    listed = list(page.tools)
-    while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        listed += page.tools
-    return listed
+    listed: dict[str, types.Tool] = {}
+    cursors: list[str | None] = [None]
+    while True:
+        page = await client.list_tools(cursor=cursors[-1])
+        listed |= {each.name: each for each in page.tools}
+        if page.next_cursor in cursors:  # Any text is a cursor, even an empty one; one that comes again leads nowhere.
+            return list(listed.values())
+        cursors.append(page.next_cursor)
+
+
+def _portable_names(names: list[str]) -> dict[str, str]:
+    """Names that every provider takes. MCP also allows dots, a leading digit and 128 characters."""
+    short = {name: re.sub(r"[^\w-]|^(?=[\d-])", "_", name, flags=re.ASCII) for name in names}
+    uses = Counter(short.values())
+    return {
+        name: new if len(new) <= 64 and (new == name or uses[new] == 1) else f"{new[:55]}_{digest(name, 8)}"
+        for name, new in short.items()
+    }
 
 
 def _wrapped(portal: BlockingPortal, client: Client, listed: types.Tool, options: Mapping[str, Any]) -> Tool:
     read_only = bool(listed.annotations and listed.annotations.read_only_hint)
-    settings = {"name": listed.name, "description": listed.description, "approve": not read_only, **options}
+    settings = {"description": listed.description, "approve": not read_only, **options}
     send = partial(client.call_tool, listed.name, read_timeout_seconds=options.get("timeout", TIMEOUT))
-    return tool(_caller(portal, send), schema=listed.input_schema, **settings)
+    return tool(_caller(portal, send, listed.output_schema), schema=listed.input_schema, **settings)
 
 
-def _caller(portal: BlockingPortal, send: Callable[..., Any]) -> Callable[..., Any]:
+def _caller(portal: BlockingPortal, send: Callable[..., Any], schema: dict[str, Any] | None) -> Callable[..., Any]:
     def call(**arguments: Any) -> Any:
         try:
             result = portal.call(send, arguments)
@@ -73,9 +92,27 @@ def _caller(portal: BlockingPortal, send: Callable[..., Any]) -> Callable[..., A
         text = "\n".join(map(_text_of, result.content))
         if result.is_error:
             raise ToolError(text)
-        return text if result.content or result.structured_content is None else result.structured_content
+        if schema and (wrong := problems(schema, result.structured_content)):
+            raise ToolError(f"The tool ran, but its result does not fit its own schema: {'; '.join(wrong)}")
+        if (structured := result.structured_content) is None or _says_it_all(result.content, structured):
+            return text
+        return f"{text}\n{json.dumps(structured, ensure_ascii=False)}" if result.content else structured
 
     return call
+
+
+def _says_it_all(blocks: list[Any], structured: Any) -> bool:
+    """Servers usually repeat a structured result as text, and wrap one that is no object as `{"result": ...}`."""
+    texts = [_text_of(block) for block in blocks]
+    values = [_parsed(text) for text in texts]
+    return bool(blocks) and any(structured in (each, {"result": each}) for each in (*texts, *values, texts, values))
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _text_of(block: Any) -> str:

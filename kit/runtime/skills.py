@@ -1,5 +1,6 @@
 """Skills: folders with a SKILL.md, of which a model sees only the name and description until it loads one."""
 
+import json
 import re
 from dataclasses import dataclass
 from os import PathLike
@@ -16,7 +17,7 @@ MAX_HEADER = 20_000
 MAX_FILES_LISTED = 100
 _HEADER = re.compile(r"\s*-{3,}[ \t]*\n(.*?)^-{3,}[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
 _PLAIN_LINE = re.compile(
-    r"^(name|description)[ \t]*:[ \t]*(?![\s\"'|>])(.+(?:\n[ \t]+\S.*)*)", re.IGNORECASE | re.MULTILINE
+    r"^(description)[ \t]*:[ \t]*(?![\s\"'|>])(.+(?:\n+[ \t]+\S.*)*)", re.IGNORECASE | re.MULTILINE
 )
 
 
@@ -78,15 +79,21 @@ def read_skill(path: Path) -> Skill:
 
 
 def _header(text: str, path: Path) -> dict[str, object]:
-    # People write "description: Use when: ..." or "issue #3", which YAML would refuse or cut short.
-    plain = {key.lower(): " ".join(value.split()) for key, value in _PLAIN_LINE.findall(text)}
     try:
-        fields = yaml.load(_PLAIN_LINE.sub(r'\1: ""', text), yaml.BaseLoader) or {}  # every value is text
+        fields = yaml.load(text, yaml.BaseLoader)  # every value is text
+    except (yaml.YAMLError, RecursionError):
+        fields = None
+    try:
+        if not isinstance(fields, dict):
+            # People write "description: Use when: ...", which is no YAML. Quoted, it is.
+            text = re.sub(r"^(\w+):(?=\S)", r"\1: ", text, flags=re.MULTILINE)
+            quoted = _PLAIN_LINE.sub(lambda line: f"{line[1]}: {json.dumps(line[2], ensure_ascii=False)}", text)
+            fields = yaml.load(quoted, yaml.BaseLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise KitError(f"The header of {path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(fields, dict):
         raise KitError(f"The header of {path} must be lines of `key: value`.")
-    return {key.lower(): value for key, value in fields.items()} | plain
+    return {key.lower(): value for key, value in fields.items()}
 
 
 def _text(path: Path) -> str:

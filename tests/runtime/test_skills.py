@@ -45,6 +45,10 @@ def test_paths_cannot_leave_the_folder(tmp_path):
         CLEAN.replace("name: ", "Name:").replace("description:", "Description :"),
         CLEAN.replace("description: Refund an", "description: >\n  Refund\n  an"),
         CLEAN.replace("an order", "an\n  order"),
+        CLEAN.replace("an order", "an\n\n  order"),
+        CLEAN.replace("name: refunds", "name: refunds  # a comment").replace("café.", "café. # another"),
+        CLEAN.replace("name: refunds", "name: &own !!str refunds\nalso: *own"),
+        CLEAN.replace("description: ", "description:\n  # a comment\n  "),
         CLEAN.replace("name: refunds", 'name: "refunds"\nmetadata:\n  version: 1'),
     ],
 )
@@ -54,7 +58,7 @@ def test_files_as_people_save_them(tmp_path, content):
     assert skills.tool("refunds") == "# Refunds\nAsk for the order number."
 
 
-def test_a_description_keeps_its_colons_and_hashes(tmp_path):
+def test_a_description_that_is_no_yaml_is_read_as_it_is_written(tmp_path):
     assert (
         skills_of(tmp_path, "---\ndescription: Use when: order #3\n---\n").catalogue == "- refunds: Use when: order #3"
     )
