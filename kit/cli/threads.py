@@ -56,7 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prune.add_argument(
         "--older-than", type=options.amount, metavar="DAYS", help="every thread idle this long; 0 is all"
     )
-    prune.add_argument("--delete", action="store_true", help="delete the named threads, or the old ones that are done")
+    extent = prune.add_mutually_exclusive_group()
+    extent.add_argument("--keep", type=options.count, default=1, metavar="N", help="checkpoints to keep (default: 1)")
+    extent.add_argument("--delete", action="store_true", help="delete the named threads, or old ones that are done")
 
 
 def _add_list(parser: argparse.ArgumentParser) -> None:
@@ -109,7 +111,7 @@ def _list(args: argparse.Namespace) -> int:
 def _show(args: argparse.Namespace, threads: "Threads") -> int:
     """show a thread's state, what it waits for and its history"""
     show_thread(args, threads.get(args.thread), threads.history(args.thread, args.limit))
-    if not threads.owns(args.thread):
+    if not threads.fits(args.thread):
         logger.warning("The thread has nodes or keys that this graph lacks, so part of it may not be shown.")
     return 0
 
@@ -190,10 +192,10 @@ def _prune(args: argparse.Namespace, threads: "Threads") -> int:
         for thread in threads.list("done" if args.delete else None):
             if now - thread.updated >= age:
                 (chosen if threads.owns(thread.id) else others).append(thread.id)
-    pruned = threads.prune(chosen, delete=args.delete)
+    pruned = threads.prune(chosen, delete=args.delete, keep=args.keep)
     running = sorted(set(chosen) - set(pruned))
     text = f"{'Deleted' if args.delete else 'Pruned'} {len(pruned):,} of {len(chosen):,} threads."
     text += f" Still running: {', '.join(running)}." if running else ""
-    text += f" Left {len(others):,} that have nodes or keys which this graph lacks." if others else ""
+    text += f" Left {len(others):,} that do not record this graph as theirs; name them to prune them." if others else ""
     output.show(text, {"pruned": pruned, "running": running, "of_other_graphs": others})
     return 0

@@ -13,7 +13,8 @@ from kit.values import plain
 
 if TYPE_CHECKING:
     from kit.evaluation.replay import Action, Replay
-    from kit.runtime.threads import Moment, Thread
+    from kit.runtime.checkpoints.history import Moment
+    from kit.runtime.threads import Thread
     from kit.runtime.threads_requests import Request
 
 _PREVIEW = 300

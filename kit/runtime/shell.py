@@ -10,7 +10,7 @@ from langchain.agents.middleware import HostExecutionPolicy
 
 from kit.errors import KitError
 from kit.private.langgraph.tasks import current_task
-from kit.runtime.ledger import records_of
+from kit.runtime.records import records_of
 from kit.runtime.shell_session import Session, Spawner
 from kit.runtime.tools import Tool, ToolError, tool
 

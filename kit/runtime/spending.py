@@ -1,5 +1,7 @@
 """Letting a graph see what it spends, so that it can end by design and not with an error."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -8,8 +10,9 @@ from langgraph.types import Command
 
 from kit import context
 from kit.errors import KitError
-from kit.models.meter import Meter, meter
-from kit.private.langgraph.tasks import as_runnable
+from kit.models.meter import meter
+from kit.private.langgraph.tasks import as_runnable, current_task
+from kit.runtime.records import records_of
 
 Amounts = dict[str, float | None]
 
@@ -38,12 +41,14 @@ def metered(node: Any) -> Runnable[Any, Any]:
     inner = as_runnable(node)
 
     def run(state: Any, config: RunnableConfig) -> Any:
-        with meter() as used:
-            return _with_spending(inner.invoke(state, config), used)
+        with _tally() as spent:
+            update = inner.invoke(state, config)
+        return _with_spending(update, spent)
 
     async def arun(state: Any, config: RunnableConfig) -> Any:
-        with meter() as used:
-            return _with_spending(await inner.ainvoke(state, config), used)
+        with _tally() as spent:
+            update = await inner.ainvoke(state, config)
+        return _with_spending(update, spent)
 
     return RunnableLambda(run, arun, name=inner.name)
 
@@ -60,8 +65,29 @@ def over(spent: Amounts, **caps: float) -> bool:
     return False
 
 
-def _with_spending(update: Any, used: Meter) -> Any:
+@contextmanager
+def _tally() -> Iterator[Amounts]:
+    """What the block spends, together with the node's earlier attempts, which ended in an error or a pause."""
+    task, spent = current_task(), Amounts()
+    records = records_of(task.saver) if task else None
+    key = f"step:spent:{task.namespace}" if task else ""
+    earlier = task and (records.get(task.thread_id, key) if records else task.scratch.get(key))
+    with meter() as used:
+        try:
+            try:
+                yield spent
+            finally:
+                total = used.usage.total
+                spent |= _add(earlier or {}, {"calls": total.calls, "tokens": total.tokens, "dollars": total.dollars})
+        except BaseException:
+            if task and spent["calls"]:
+                task.scratch[key] = spent
+                if records and (held := records.claim(task.thread_id, key, spent)):
+                    records.swap(task.thread_id, key, held, spent)
+            raise
+
+
+def _with_spending(update: Any, spent: Amounts) -> Any:
     if isinstance(update, Command):
-        return replace(update, update=_with_spending(update.update, used))
-    total = used.usage.total
-    return dict(update or {}, spent={"calls": total.calls, "tokens": total.tokens, "dollars": total.dollars})
+        return replace(update, update=_with_spending(update.update, spent))
+    return dict(update or {}, spent=spent)

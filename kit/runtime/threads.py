@@ -14,17 +14,19 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.errors import UnknownInterruptError
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph.checkpoints import could_have_written, strict_resume
+from kit.private.langgraph.checkpoints import could_have_written
 from kit.private.langgraph.graphs import needs_event_loop
 from kit.runtime.answers import UNKNOWN_EFFECT
 from kit.runtime.checkpoints import Checkpointer, ThreadConflict, checkpointer, upkeep
 from kit.runtime.checkpoints.extract import address
+from kit.runtime.checkpoints.history import Moment, history
 from kit.runtime.checkpoints.index import STATUSES, ThreadSummary
+from kit.runtime.checkpoints.ownership import GraphIdentity
+from kit.runtime.checkpoints.runs import ANSWERING
 from kit.runtime.loop import wait_for_users
 from kit.runtime.threads_requests import Request, choose, requests_of
 from kit.runtime.tools import settle
@@ -44,17 +46,6 @@ class Thread:
     next: tuple[str, ...]
     waiting: list[Request]
     error: str | None
-
-
-@dataclass(frozen=True)
-class Moment:
-    """A checkpoint in a thread's history, with the nodes that were due at it."""
-
-    checkpoint: str
-    step: int
-    time: datetime
-    source: str
-    next: tuple[str, ...]
 
 
 class Threads:
@@ -91,7 +82,12 @@ class Threads:
         return Thread(**vars(summary), values=state.values, next=state.next, waiting=waiting, error=error)
 
     def owns(self, thread_id: str) -> bool:
-        """Whether this graph has the thread's nodes and keys. Several graphs may share a database."""
+        """Whether the thread records this graph as the one that last ran it. Several graphs may share a database."""
+        recorded = self._graph_of(thread_id)
+        return recorded is not None and recorded.is_surely(GraphIdentity.of(self.graph)) and self.fits(thread_id)
+
+    def fits(self, thread_id: str) -> bool:
+        """Whether this graph has the thread's nodes and keys."""
         head = self.saver.get(address(thread_id))
         return head is not None and could_have_written(self.graph, head)
 
@@ -102,16 +98,7 @@ class Threads:
     def history(self, thread_id: str, limit: int | None = None) -> builtins.list[Moment]:
         """Latest first."""
         self._summary(thread_id)
-        return [
-            Moment(
-                state.config["configurable"]["checkpoint_id"],
-                (state.metadata or {})["step"],
-                datetime.fromisoformat(state.created_at or ""),
-                (state.metadata or {}).get("source", "input"),
-                tuple(task.name for task in state.tasks),
-            )
-            for state in self.graph.get_state_history(address(thread_id), limit=limit)
-        ]
+        return history(self.saver, thread_id, self.graph, limit)
 
     def checkpoint(self, thread_id: str, at: str | int | None = None) -> CheckpointTuple:
         """The checkpoint with this step number, id or end of an id; by default the latest."""
@@ -136,6 +123,7 @@ class Threads:
         """Start a thread, or give a finished one its next turn."""
         thread_id = thread_id or new_id()
         check_keys(self.graph, inputs, is_input=True)
+        self._check_graph(thread_id)
         if any(thread.status != "done" for thread in self.saver.index.summaries(thread_id)):
             # LangGraph would drop the unfinished step, with its requests, and say nothing.
             raise KitError(f"Thread {thread_id!r} is not finished. Answer or resume it first, or use a new thread.")
@@ -181,11 +169,11 @@ class Threads:
         upkeep.fork(self.saver, self.checkpoint(thread_id, at), name)
         return self.get(name)
 
-    def prune(self, thread_ids: Sequence[str], *, delete: bool = False) -> builtins.list[str]:
-        """Drop the threads' history, or the threads themselves. Returns those changed; a running one never is."""
+    def prune(self, thread_ids: Sequence[str], *, delete: bool = False, keep: int = 1) -> builtins.list[str]:
+        """Drop all but the last `keep` checkpoints, or the threads. Returns those changed; a running one never is."""
         for thread_id in thread_ids:
             self._summary(thread_id)
-        return upkeep.prune(self.saver, thread_ids, "delete" if delete else "keep_latest")
+        return upkeep.prune(self.saver, thread_ids, "delete" if delete else "keep_latest", keep)
 
     def _summary(self, thread_id: str) -> ThreadSummary:
         if not (found := self.saver.index.summaries(thread_id)):
@@ -193,6 +181,7 @@ class Threads:
         return found[0]
 
     def _idle(self, thread_id: str) -> Thread:
+        self._check_graph(thread_id)
         if (thread := self.get(thread_id)).status == "running":
             raise ThreadConflict(f"Thread {thread_id!r} is taken by another run. Look at it again when that has ended.")
         tasks = self.graph.get_state(address(thread_id)).tasks
@@ -207,10 +196,17 @@ class Threads:
         answer = answer_to(request)
         if request.kind == UNKNOWN_EFFECT:
             return self.settle(thread_id, answer, request.id)
-        try:
-            return self._advance(thread_id, Command(resume={request.id: answer}), **strict_resume())
-        except UnknownInterruptError as error:
-            raise ThreadConflict(f"Someone else answered request {request.id[:SHORT_ID]} first.") from error
+        return self._advance(thread_id, Command(resume={request.id: answer}), **{ANSWERING: request.id})
+
+    def _graph_of(self, thread_id: str) -> GraphIdentity | None:
+        return GraphIdentity.read(self.saver.index.graph_of(thread_id))
+
+    def _check_graph(self, thread_id: str) -> None:
+        if (recorded := self._graph_of(thread_id)) and recorded.is_surely_not(GraphIdentity.of(self.graph)):
+            raise KitError(
+                f"Thread {thread_id!r} belongs to the graph {recorded}, so use that one. If this is that graph, "
+                "moved or renamed, go on once with `graph.invoke`."
+            )
 
     def _advance(self, thread_id: str, payload: Any, **settings: Any) -> Thread:
         options: dict[str, Any] = {

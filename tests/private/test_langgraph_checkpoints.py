@@ -1,6 +1,5 @@
 """Each test fails by name when a LangGraph upgrade moves what the checkpointer relies on."""
 
-import threading
 import time
 
 from langgraph.checkpoint.base import empty_checkpoint
@@ -38,14 +37,6 @@ def test_only_the_outermost_call_has_no_task_id():
     graph = chain(None, look)
     assert private.outermost_config(graph, on())["configurable"]["thread_id"] == "t"
     assert graph.invoke({"left": 1})["value"] is None
-
-
-def test_writes_go_through_the_background_executor_under_their_names(monkeypatch):
-    saver, writers = kit.checkpointer("t.db"), set()
-    advance = saver.index.advance
-    monkeypatch.setattr(saver.index, "advance", lambda run: writers.add(threading.current_thread()) or advance(run))
-    talker(saver).invoke({"left": 2}, on())
-    assert writers == {threading.current_thread()}
 
 
 def test_checkpoint_ids_hold_the_time_and_follow_the_last_timestamp(monkeypatch):

@@ -1,32 +1,25 @@
 """Each test fails by name when a LangGraph upgrade moves what a resume or a subagent's place relies on."""
 
-import inspect
-
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import task
-from langgraph.pregel import _algo
-from langgraph.pregel._loop import PregelLoop
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
+import kit
 from kit.private.langgraph.graphs import is_task_run
 from kit.private.langgraph.node_path import current_namespace
 from tests.runtime.checkpoints.shapes import chain, on
 
 
-def test_a_scratchpad_is_made_from_these_arguments():
-    names = ["parent_scratchpad", "pending_writes", "task_id", "task_checkpoint_ns", "resume_map", "step", "stop"]
-    assert list(inspect.signature(_algo._scratchpad).parameters) == names
-
-
-def test_the_id_of_a_first_pause_comes_from_its_namespace():
-    graph = chain(InMemorySaver(), ("ask", lambda state: interrupt(current_namespace())))
-    [pause] = graph.invoke({"left": 1}, on())["__interrupt__"]
-    assert pause.id == _algo._interrupt_id(pause.value, 0)
-
-
-def test_a_loop_knows_whether_it_loaded_the_latest_checkpoint():
-    assert PregelLoop._loaded_latest is False
+def test_each_pause_of_a_task_has_its_own_id_and_takes_only_its_own_answer():
+    graph = chain(kit.checkpointer("t.db"), ("ask", lambda state: {"value": [interrupt(n) for n in range(3)]}))
+    state, ids = graph.invoke({"left": 1}, on()), []
+    for answer in "abc":
+        for old in ids:
+            assert graph.invoke(Command(resume={old: "late"}), on())["__interrupt__"] == state["__interrupt__"]
+        ids.append(state["__interrupt__"][0].id)
+        state = graph.invoke(Command(resume={ids[-1]: answer}), on())
+    assert state["value"] == list("abc")
 
 
 def test_a_subgraph_that_remembers_drops_the_task_ids_above_it():

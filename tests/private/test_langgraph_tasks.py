@@ -2,8 +2,6 @@
 
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
-from langgraph.pregel import _retry
-from langgraph.pregel._loop import PregelLoop
 from langgraph.types import Command, interrupt
 
 from kit.private.langgraph.tasks import current_task
@@ -38,9 +36,3 @@ def test_the_scratchpads_counters():
 
     graph_of(work, InMemorySaver()).invoke({}, THREAD)
     assert used == ["subgraph_counter", "interrupt_counter"]
-
-
-def test_pregel_loop_first_and_reset_interrupt_counter():
-    assert callable(PregelLoop._first)
-    for retrying in (_retry.run_with_retry, _retry.arun_with_retry):
-        assert "_reset_interrupt_counter" in getattr(retrying, "__wrapped__", retrying).__code__.co_names

@@ -5,7 +5,7 @@ import dspy
 import pytest
 from langgraph.graph import START, StateGraph
 from langgraph.runtime import Runtime
-from langgraph.types import Command
+from langgraph.types import Command, RetryPolicy, interrupt
 
 import kit
 from kit.context import RunningRow, using
@@ -62,6 +62,25 @@ def test_a_cap_that_cannot_be_kept_is_refused():
         over({"calls": 1, "dollars": None}, dollars=1)
     with pytest.raises(kit.KitError, match="not on cents"):
         over({}, cents=1)
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+def test_calls_before_a_retry_or_a_pause_count(pauses):
+    write, errors = dspy.Predict("topic -> draft"), [ConnectionError()] * 2
+    write.set_lm(lm := scripted_lm({"draft": "A draft."}))
+
+    def node(state):
+        write(topic="x")
+        if errors:
+            raise errors.pop()
+        return {"status": interrupt("Well?")} if pauses else {}
+
+    retry, thread = RetryPolicy(initial_interval=0, jitter=False), {"configurable": {"thread_id": "t"}}
+    builder = StateGraph(State).add_node("write", metered(node), retry_policy=retry).add_edge(START, "write")
+    graph = builder.compile(checkpointer=kit.checkpointer() if pauses else None)
+    state = graph.invoke({"topic": "x"}, thread)
+    state = graph.invoke(Command(resume="yes"), thread) if pauses else state
+    assert state["spent"]["calls"] == len(lm.prompts) >= 3
 
 
 def test_a_metered_node_keeps_its_runtime_and_its_command():

@@ -4,22 +4,28 @@ LangGraph stores a bare answer and hands it to the node's next pause on a later 
 addressed answer to a node's first pause, if that is sent twice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
-from langgraph._internal._constants import NULL_TASK_ID, RESUME
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD, NULL_TASK_ID, RESUME
 from langgraph.pregel import _algo
 from langgraph.pregel._loop import PregelLoop
-from langgraph.pregel._task_status import read_task_statuses
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
 from langgraph.types import Command, Interrupt
 
-from kit.runtime.answers import check_answer, is_request
+from kit.private.langgraph.checkpoints import pending_pauses
+from kit.private.langgraph.loop_start import before_loop_starts
+from kit.private.patching import patch
 
 Applies = Callable[[dict[str, Any], list[Interrupt]], bool]
-_cases: list[Applies] = []
+Check = Callable[[Interrupt, Any], None]
+
+# Before LangGraph 1.2.21, all the pauses of a task share one id, which cannot say what an answer is for.
+_PAUSES_HAVE_OWN_IDS = hasattr(_algo, "_interrupt_id")
+_cases: dict[Applies, Check | None] = {}
 
 
 class _Repeatable(dict[str, Any]):
@@ -28,54 +34,64 @@ class _Repeatable(dict[str, Any]):
 
 def repeatable(answers: dict[str, Any]) -> dict[str, Any]:
     """Answers by the id of their pause, which a task that has taken them already ignores."""
-    _skip_repeated_answers()
     return _Repeatable(answers)
 
 
-def address_answers(applies: Applies) -> None:
-    """In runs for which `applies(settings, pauses)`, an answer reaches only the pause that was on show."""
-    _cases.append(applies)
-    _address_in_those_cases()
+def address_answers(applies: Applies, check: Check | None = None) -> None:
+    """In runs for which `applies(settings, pauses)`, an answer reaches only the pause that was on show.
+
+    `check(pause, answer)` may raise, before the answer is stored.
+    """
+    _cases[applies] = check
+    before_loop_starts(_address)
+    tell_pauses_apart()
 
 
-@cache
-def _address_in_those_cases() -> None:
-    first = PregelLoop._first
-
-    @wraps(first)
-    def first_with_addressed_answer(loop: PregelLoop, **options: Any) -> Any:
-        writes = loop.checkpoint_pending_writes
-        pending = [pause for status in read_task_statuses(writes).values() for pause in status.pending_interrupts]
-        if pending and any(applies(loop.config["configurable"], pending) for applies in _cases):
-            loop.checkpoint_pending_writes = [write for write in writes if write[:2] != (NULL_TASK_ID, RESUME)]
-            if isinstance(loop.input, Command) and loop.input.resume is not None:
-                loop.input = _addressed(loop.input, pending)
-        return first(loop, **options)
-
-    PregelLoop._first = first_with_addressed_answer  # type: ignore[method-assign, assignment]
+def _address(loop: PregelLoop) -> None:
+    writes, settings = loop.checkpoint_pending_writes, loop.config["configurable"]
+    pending = pending_pauses(writes)
+    if checks := [check for applies, check in _cases.items() if pending and applies(settings, pending)]:
+        loop.checkpoint_pending_writes = [write for write in writes if write[:2] != (NULL_TASK_ID, RESUME)]
+        if isinstance(loop.input, Command) and loop.input.resume is not None:
+            loop.input = _addressed(loop.input, pending, filter(None, checks))
 
 
-def _addressed(command: Command[Any], pending: list[Interrupt]) -> Command[Any]:
+def _addressed(command: Command[Any], pending: list[Interrupt], checks: Iterable[Check]) -> Command[Any]:
     answers = command.resume
     if not (isinstance(answers, dict) and answers and all(map(is_xxh3_128_hexdigest, answers))):
         if len({pause.id for pause in pending}) > 1:
-            return command
+            raise RuntimeError("When there are multiple pending interrupts, you must specify the interrupt id.")
         answers = {pending[0].id: answers}
-    for pause in pending:
-        if is_request(pause) and pause.id in answers:
-            check_answer(pause.value["kind"], answers[pause.id])
+    for check in checks:
+        for pause in pending:
+            if pause.id in answers:
+                check(pause, answers[pause.id])
     return replace(command, resume=repeatable(answers))
 
 
 @cache
-def _skip_repeated_answers() -> None:
-    scratchpad = _algo._scratchpad
+def tell_pauses_apart() -> None:
+    """What `repeatable` needs, from before the first pause."""
+    takes = ["parent_scratchpad", "pending_writes", "task_id", "resume_map", "step", "stop"]
+    patch(_algo, "_scratchpad", takes)(_with_new_answers)
+    if not _PAUSES_HAVE_OWN_IDS:
+        patch(Interrupt, "from_ns", takes=["value", "ns"])(_numbered)
 
-    @wraps(scratchpad)
-    def with_new_answers(parent: Any, writes: Any, task_id: str, namespace: str, answers: Any, *steps: int) -> Any:
-        if isinstance(answers, _Repeatable) and any(write[:2] == (task_id, RESUME) for write in writes):
-            first = _algo._interrupt_id(namespace, 0)
+
+def _with_new_answers(original: Any, parent: Any, writes: Any, task: str, ns: str, answers: Any, *steps: int) -> Any:
+    if answers and (taken := next((write[2] for write in writes if write[:2] == (task, RESUME)), None)):
+        first = _algo._interrupt_id(ns, 0) if _PAUSES_HAVE_OWN_IDS else ns  # There, it is hashed already.
+        if isinstance(answers, _Repeatable):
             answers = {pause: answer for pause, answer in answers.items() if pause != first}
-        return scratchpad(parent, writes, task_id, namespace, answers, *steps)
+        if not _PAUSES_HAVE_OWN_IDS and (later := _later_id(first, len(taken))) in answers:
+            answers = {first: answers[later]}
+    return original(parent, writes, task, ns, answers, *steps)
 
-    _algo._scratchpad = with_new_answers  # type: ignore[assignment]
+
+def _numbered(original: Any, value: Any, ns: str) -> Interrupt:
+    scratchpad = (var_child_runnable_config.get() or {}).get("configurable", {}).get(CONFIG_KEY_SCRATCHPAD)
+    return Interrupt(value, _later_id(original(value, ns).id, len(scratchpad.resume) if scratchpad else 0))
+
+
+def _later_id(first: str, answered: int) -> str:
+    return f"{int(first[:8], 16) ^ answered:08x}{first[8:]}"

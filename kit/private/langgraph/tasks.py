@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, wraps
+from importlib import import_module
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -15,10 +15,7 @@ from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph.pregel import _retry
 from langgraph.pregel._algo import LazyAtomicCounter
 
-from kit.private.langgraph.answers import address_answers
-from kit.private.langgraph.node_path import without_task_ids
-from kit.runtime.answers import is_request
-from kit.runtime.ledger import records_of
+from kit.private.patching import patch
 
 _COUNTERS = ("interrupt_counter", "subgraph_counter", "call_counter")
 
@@ -90,8 +87,8 @@ class Task:
             return take
 
         counters: dict[str, Any] = {name: counter(name) for name in _COUNTERS}
-        patch = {keys.CONFIG_KEY_SCRATCHPAD: replace(self._scratchpad, **counters)}
-        token = var_child_runnable_config.set(patch_configurable(var_child_runnable_config.get(), patch))
+        changes = {keys.CONFIG_KEY_SCRATCHPAD: replace(self._scratchpad, **counters)}
+        token = var_child_runnable_config.set(patch_configurable(var_child_runnable_config.get(), changes))
         try:
             yield
         finally:
@@ -114,24 +111,17 @@ def current_task() -> Task | None:
     return Task(settings, config.get("metadata", {})) if keys.CONFIG_KEY_SCRATCHPAD in settings else None
 
 
-@cache
 def install() -> None:
-    """Both hooks leave alone any run that holds no request or effect of a kit tool."""
-    address_answers(lambda settings, pauses: any(map(is_request, pauses)))
-    reset = _retry._reset_interrupt_counter
-
-    @wraps(reset)
-    def reset_for_retry(config: RunnableConfig) -> RunnableConfig:
-        _resume_children_with_effects(Task(config["configurable"], config.get("metadata", {})))
-        return reset(config)
-
-    _retry._reset_interrupt_counter = reset_for_retry
+    import_module("kit.runtime.resuming").install()  # Until the tools call that themselves.
 
 
-def _resume_children_with_effects(task: Task) -> None:
-    """A retried node starts its subgraphs and tasks afresh, under new ids, which would repeat their effects."""
-    records = records_of(task.saver)
-    namespaces = (task.namespace, without_task_ids(task.namespace))
-    if records and any(records.get(task.thread_id, f"nested:{namespace}") for namespace in namespaces):
-        for name in ("subgraph_counter", "call_counter"):  # in place, since LangGraph holds several scratchpads
-            LazyAtomicCounter.__init__(getattr(task._scratchpad, name))
+def resume_children_on_retry(applies: Callable[[Task], bool]) -> None:
+    """A retried node starts its subgraphs and tasks afresh, under new ids. Where it `applies`, they go on instead."""
+
+    @patch(_retry, "patch_configurable", takes=["config", "patch"])
+    def noticing_retries(original: Any, config: RunnableConfig, changes: dict[str, Any]) -> RunnableConfig:
+        task = Task(config.get("configurable", {}), config.get("metadata", {}))
+        if changes.keys() == {keys.CONFIG_KEY_RESUMING} and applies(task):
+            for name in _COUNTERS:  # in place, since LangGraph holds several scratchpads
+                LazyAtomicCounter.__init__(getattr(task._scratchpad, name))
+        return original(config, changes)

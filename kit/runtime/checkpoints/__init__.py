@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from kit.errors import KitError, MissingExtra
-from kit.private.langgraph import tasks as langgraph_tasks
+from kit.runtime import resuming
 from kit.runtime.checkpoints import runs
 from kit.runtime.checkpoints.errors import ProgramChanged, StorageError, ThreadConflict, Unstorable
 from kit.runtime.checkpoints.saver import Checkpointer, look_after_connections
@@ -61,5 +61,5 @@ def _postgres(url: str) -> Checkpointer:
 @cache
 def _install() -> None:
     runs.install()
-    langgraph_tasks.install()
+    resuming.install()
     look_after_connections()

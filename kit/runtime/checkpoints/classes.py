@@ -44,7 +44,7 @@ def _look_in(module: ModuleType | None, name: str) -> type | None:
 def _under_another_name(module: str, name: str) -> type | None:
     """One file is `__main__` when it is run and has its own name when it is imported."""
     if module in _SCRIPTS:
-        homes = [home for home in list(sys.modules.values()) if _is_application(home)]
+        homes = [home for home in list(sys.modules.values()) if is_application(home)]
     else:
         script = sys.modules["__main__"]
         homes = [script] if Path(vars(script).get("__file__") or "").stem == module.rpartition(".")[2] else []
@@ -52,6 +52,6 @@ def _under_another_name(module: str, name: str) -> type | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _is_application(module: object) -> bool:
+def is_application(module: object) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and "site-packages" not in file and not file.startswith(f"{sys.base_prefix}/lib")

@@ -1,11 +1,16 @@
 """All that a thread needs to go on from one checkpoint. Pruning, forking and replay each start from this."""
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
+
+from kit.private.langgraph.checkpoints import DeltaSnapshot
+from kit.runtime.messages import MessageLog
 
 COPIED = "__kit_copied"  # Marks writes that are stored again as they were, and come from no run.
 FOLDED = "kit_folded"  # Marks the parent that stands for a dropped history. It is no state to go back to.
@@ -18,22 +23,22 @@ class Extract:
     checkpoints: list[CheckpointTuple] = field(default_factory=list)
     task_paths: dict[str, str] = field(default_factory=dict)  # They order the writes of parallel nodes.
 
-    def add(self, saver: BaseCheckpointSaver, saved: CheckpointTuple, *, with_writes: bool) -> None:
-        """Take one checkpoint. `with_writes` keeps its pauses, and the output of nodes that finished beside them."""
-        ancestry = _ancestry(saver, saved)
-        self.checkpoints += [ancestry] if ancestry else []
-        self.checkpoints.append(
-            saved._replace(
-                parent_config=saved.parent_config if ancestry else None,
-                pending_writes=saved.pending_writes if with_writes else [],
-            )
-        )
+    @classmethod
+    def of(cls, saver: BaseCheckpointSaver, kept: list[CheckpointTuple], message_keys: Collection[str] = ()) -> Self:
+        """`kept` is oldest first. What they need of dropped ancestors goes into one parent for each."""
+        ids = {saved.checkpoint["id"] for saved in kept}
+        orphans = defaultdict(list)
+        for saved in kept:
+            if (parent := _parent_id(saved)) and parent not in ids:
+                orphans[parent].append(saved)
+        folded = [each for children in orphans.values() if (each := _ancestry(saver, children, message_keys))]
+        ids |= {saved.checkpoint["id"] for saved in folded}
+        return cls(folded + [each if _parent_id(each) in ids else each._replace(parent_config=None) for each in kept])
 
     def write_to(self, saver: BaseCheckpointSaver, thread_id: str, **configurable: Any) -> None:
         for saved in self.checkpoints:
             namespace = saved.config["configurable"]["checkpoint_ns"]
-            parent = saved.parent_config["configurable"]["checkpoint_id"] if saved.parent_config else None
-            config = address(thread_id, namespace, parent, **configurable)
+            config = address(thread_id, namespace, _parent_id(saved), **configurable, **{COPIED: True})
             saver.put(config, saved.checkpoint, saved.metadata, saved.checkpoint["channel_versions"])
             config = address(thread_id, namespace, saved.checkpoint["id"], **configurable, **{COPIED: True})
             by_task = groupby(saved.pending_writes or (), key=lambda write: write[0])
@@ -49,19 +54,30 @@ def address(thread_id: str, namespace: str = "", checkpoint_id: str | None = Non
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, **pinned, **more}}
 
 
-def _ancestry(saver: BaseCheckpointSaver, saved: CheckpointTuple) -> CheckpointTuple | None:
+def _parent_id(saved: CheckpointTuple) -> str | None:
+    return saved.parent_config["configurable"]["checkpoint_id"] if saved.parent_config else None
+
+
+def _ancestry(
+    saver: BaseCheckpointSaver, children: list[CheckpointTuple], message_keys: Collection[str]
+) -> CheckpointTuple | None:
     """A delta channel lives in its ancestors' writes. Fold those into one parent, which needs no reducer."""
-    values = saved.checkpoint["channel_values"]
-    counters = saved.metadata.get("counters_since_delta_snapshot") or {}
-    channels = [name for name in counters if name not in values]
-    if not channels or not saved.parent_config:
+    histories: dict[str, Any] = {}
+    for saved in children:
+        counters = saved.metadata.get("counters_since_delta_snapshot") or {}
+        if channels := [name for name in counters if name not in saved.checkpoint["channel_values"]]:
+            histories |= saver.get_delta_channel_history(config=saved.config, channels=channels)
+    if not histories or not saved.parent_config:
         return None
-    histories = saver.get_delta_channel_history(config=saved.config, channels=channels)
+    for key in () if saved.config["configurable"]["checkpoint_ns"] else histories.keys() & message_keys:
+        log = MessageLog().from_checkpoint(histories[key].get("seed"))
+        log.replay_writes(histories[key]["writes"])
+        histories[key] = {"seed": DeltaSnapshot(log.get()), "writes": []}  # So that a removed message leaves the disk.
     seeds = {name: history["seed"] for name, history in histories.items() if "seed" in history}
     parent: Any = empty_checkpoint()
     parent.update(
         v=saved.checkpoint["v"],
-        id=saved.parent_config["configurable"]["checkpoint_id"],
+        id=_parent_id(saved),
         ts=saved.checkpoint["ts"],
         channel_values=seeds,
         channel_versions={name: saver.get_next_version(None, None) for name in seeds},

@@ -4,16 +4,14 @@ import itertools
 import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from kit.private.langgraph.checkpoints import CALLED_TASK_PREFIX, has_next_step, time_of
+from kit.runtime.checkpoints.database import Database
 from kit.runtime.checkpoints.errors import ThreadConflict, Unstorable
-
-if TYPE_CHECKING:
-    from kit.runtime.checkpoints.saver import Checkpointer
 
 WRITER = "__kit_writer"
 STATUSES = ("running", "waiting", "failed", "stopped", "done")
@@ -34,10 +32,10 @@ _HAS_OPEN = f"""EXISTS (SELECT 1 FROM {{writes}} w
     AND substr(w.task_path, 1, {len(CALLED_TASK_PREFIX)}) <> '{CALLED_TASK_PREFIX}'
     AND NOT EXISTS (SELECT 1 FROM {{writes}} o WHERE o.thread_id = w.thread_id AND o.checkpoint_ns = ''
         AND o.checkpoint_id = w.checkpoint_id AND o.task_id = w.task_id AND o.idx >= 0))"""
-_ADVANCE = """UPDATE kit_threads SET writer = ?, stamp = ?, program = ?
+_ADVANCE = """UPDATE kit_threads SET writer = ?, stamp = ?, program = ?, graph = COALESCE(?, graph)
     WHERE thread_id = ? AND (writer = ? OR stamp = ?)"""
-_BEGIN = "INSERT INTO kit_threads (writer, stamp, program, thread_id) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
-_ADOPT = "INSERT INTO kit_threads (thread_id, writer, stamp) SELECT DISTINCT thread_id, '', '' FROM checkpoints"
+_BEGIN = """INSERT INTO kit_threads (writer, stamp, program, graph, thread_id) VALUES (?, ?, ?, ?, ?)
+    ON CONFLICT DO NOTHING"""
 
 
 @dataclass(eq=False)
@@ -48,6 +46,7 @@ class Writer:
     id: str
     stamp: str | None
     program: str | None
+    graph: str | None = None
     has_written: bool = False
     unstorable: Unstorable | None = None
     message_logs: dict[str, Any] = field(default_factory=dict)  # The `kit.Messages` channels of the run's graph.
@@ -62,11 +61,13 @@ class ThreadSummary:
 
 
 class Index:
-    def __init__(self, saver: "Checkpointer") -> None:
+    def __init__(self, saver: Database) -> None:
         self._saver = saver
 
-    def adopt_existing_threads(self) -> None:
-        self._saver.execute(_ADOPT)
+    def graph_of(self, thread_id: str) -> str | None:
+        """The stored identity of the graph that last ran the thread."""
+        rows = self._saver.query("SELECT graph FROM kit_threads WHERE thread_id = ?", thread_id)
+        return rows[0][0] if rows else None
 
     def writer(self, thread_id: str, writer_id: str) -> Writer:
         rows = self._saver.query("SELECT stamp, program FROM kit_threads WHERE thread_id = ?", thread_id)
@@ -78,7 +79,7 @@ class Index:
 
     def advance(self, writer: Writer) -> None:
         """Within a transaction: take the thread for this write, or refuse it."""
-        mark = (writer.id, f"{writer.id}-{next(_writes)}", writer.program, writer.thread_id)
+        mark = (writer.id, f"{writer.id}-{next(_writes)}", writer.program, writer.graph, writer.thread_id)
         if self._saver.execute(_ADVANCE, *mark, writer.id, writer.stamp):
             return
         is_new = writer.stamp is None and not writer.has_written  # Otherwise a missing row means a deleted thread.
@@ -94,7 +95,7 @@ class Index:
             uuid.uuid4().hex,
         )
 
-    def set_head(self, thread_id: str, checkpoint: "Checkpoint") -> None:
+    def set_head(self, thread_id: str, checkpoint: Checkpoint) -> None:
         update = "UPDATE kit_threads SET head = ?, unfinished = ? WHERE thread_id = ?"
         self._saver.execute(update, checkpoint["id"], int(has_next_step(checkpoint)), thread_id)
 
@@ -125,5 +126,6 @@ class Index:
 def conflict(thread_id: str) -> ThreadConflict:
     return ThreadConflict(
         f"Thread {thread_id!r} was changed by another run after this one read it, so this write was refused and "
-        "the other run's work is kept. Read the thread again and retry, or use another thread id."
+        "the other run's work is kept. Earlier steps of this run are stored, so read the thread before sending "
+        "its input again."
     )

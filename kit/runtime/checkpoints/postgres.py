@@ -13,6 +13,7 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from psycopg.conninfo import conninfo_to_dict
 
 from kit.errors import KitError
+from kit.runtime.checkpoints import schema
 from kit.runtime.checkpoints.encoding import Boxed
 from kit.runtime.checkpoints.errors import StorageError
 from kit.runtime.checkpoints.presence import Presence, slot_of
@@ -91,21 +92,16 @@ class PostgresCheckpointer(Checkpointer, PostgresSaver):
         return self._connection
 
     def _prepare(self) -> None:
-        if self._has_tables():
-            self._check_format()
+        schema.is_ready(self)  # A newer format is refused before the stock migrations touch it.
         # Polled: a session that waited in the server would deadlock with the migrations' concurrent index builds.
         while not self.query("SELECT pg_try_advisory_lock(?)", _SETUP_LOCK)[0][0]:
             time.sleep(0.05)
         PostgresSaver(self.conn).setup()
-        if not self._has_tables():
-            with self.transaction():
-                self._create_tables("BYTEA")
+        schema.create(self, "BYTEA")
         self.query("SELECT pg_advisory_unlock(?)", _SETUP_LOCK)
 
-    def _has_tables(self) -> bool:
-        return bool(
-            self.query("SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'kit_format'")
-        )
+    def has_table(self, name: str) -> bool:
+        return bool(self.query("SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?", name))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

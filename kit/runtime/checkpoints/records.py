@@ -1,9 +1,8 @@
 """An atomic key-value table for each thread, beside its checkpoints."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from kit.runtime.checkpoints.saver import Checkpointer
+from kit.runtime.checkpoints.database import Database
 
 _ONE = "FROM kit_records WHERE thread_id = ? AND key = ?"
 
@@ -11,7 +10,7 @@ _ONE = "FROM kit_records WHERE thread_id = ? AND key = ?"
 class Records:
     """A change is on disk when its call returns. `None` means absent, so it is no use as a value."""
 
-    def __init__(self, saver: "Checkpointer") -> None:
+    def __init__(self, saver: Database) -> None:
         self._saver = saver
 
     def get(self, thread_id: str, key: str) -> Any:
@@ -29,6 +28,9 @@ class Records:
         insert = "INSERT INTO kit_records VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
         with self._saver.transaction():
             return None if self._saver.execute(insert, str(thread_id), key, *stored) else self.get(thread_id, key)
+
+    def delete(self, thread_id: str, key: str) -> None:
+        self._saver.execute(f"DELETE {_ONE}", str(thread_id), key)
 
     def swap(self, thread_id: str, key: str, old: Any, new: Any) -> bool:
         """Replace the key's value if it still equals `old`."""

@@ -5,11 +5,12 @@ A saver is told neither, so the graph's four entry points are wrapped. For any o
 
 import asyncio
 import threading
+import time
 import uuid
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -18,45 +19,66 @@ from langgraph.types import Command
 
 from kit.private.langgraph import checkpoints as private
 from kit.private.langgraph.answers import address_answers
+from kit.private.patching import patch
 from kit.runtime.checkpoints.errors import ProgramChanged, ThreadConflict, Unstorable
+from kit.runtime.checkpoints.extract import address
 from kit.runtime.checkpoints.index import WRITER, Writer
+from kit.runtime.checkpoints.ownership import GraphIdentity
 from kit.runtime.checkpoints.saver import Checkpointer
 from kit.runtime.messages import MessageLog
 
+ANSWERING = "__kit_answering"  # The id of a pause. The run starts only if that is still waiting.
 
-class Run:
+
+class RunLock:
+    """One run's, or one update's, hold on a thread."""
+
     def __init__(self, graph: Pregel, saver: Checkpointer, config: RunnableConfig) -> None:
-        self.saver = saver
+        self.graph, self.saver = graph, saver
+        self.answering = config["configurable"].get(ANSWERING)
         self.message_logs = {key: channel for key, channel in graph.channels.items() if type(channel) is MessageLog}
         self.thread_id = str(config["configurable"]["thread_id"])
         self.program = config["metadata"].get("kit_program")
         self.durability = private.configured_durability(config)
         self.consumer: object = None  # Who holds the run's stream while it is suspended at a yield.
         self._mutex = threading.Lock()
-        self._ended = False
+        self._ended = self._is_in_own_stream = False
 
-    def read_thread(self, caller: object) -> bool:
-        """Note the version of the thread that this run starts from. True if it continues the caller's own run."""
-        # Someone who answers a pause from inside the loop over a stream is not racing that stream.
-        for run in self.saver.presence.runs_here(self.thread_id):
-            if run.consumer is caller:
-                self.writer: Writer = run.writer
-                return True
-        self.writer = self.saver.index.writer(self.thread_id, uuid.uuid4().hex)
-        return False
-
-    def begin(self, graph_input: Any, caller: object) -> None:
+    def begin(self, caller: object) -> None:
+        """Take the thread, or refuse before anything is stored, so that the caller can safely try again."""
         with self._mutex:
             if self._ended:
                 return
-            is_resuming = graph_input is None or isinstance(graph_input, Command)
-            is_own = self.read_thread(caller)
-            entered = self.saver.presence.enter(self.thread_id, self, alone=is_resuming and not is_own)
-            if not entered or (is_resuming and not self.saver.index.is_current(self.writer)):
+            # Someone who answers a pause from inside the loop over a stream is not racing that stream.
+            own = next((run for run in self.saver.presence.runs_here(self.thread_id) if run.consumer is caller), None)
+            self.writer: Writer = own.writer if own else self.saver.index.writer(self.thread_id, uuid.uuid4().hex)
+            entered = self.saver.presence.enter(self.thread_id, self, alone=not own)
+            if not (entered and self.saver.index.is_current(self.writer)):
                 raise ThreadConflict(
-                    f"Thread {self.thread_id!r} is taken by another run, so this one did not start. "
-                    "Look at the thread again when that run has ended."
+                    f"Thread {self.thread_id!r} is taken by another run, so this one did not start and changed "
+                    "nothing. Try again when that run has ended."
                 )
+            self._is_in_own_stream = own is not None
+
+    def _wait_until_paused(self) -> None:
+        """LangGraph streams a pause while it is still storing it."""
+        deadline = time.monotonic() + 1  # Under `durability="exit"` it is stored only when the stream ends.
+        while not self._pending() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _pending(self) -> list[str]:
+        head = self.saver.get_tuple(address(self.thread_id))
+        return [pause.id for pause in private.pending_pauses(head.pending_writes or ())] if head else []
+
+    def prepare_run(self, caller: object, graph_input: Any) -> None:
+        self.begin(caller)
+        if self._ended:
+            return
+        if self._is_in_own_stream and isinstance(graph_input, Command) and graph_input.resume is not None:
+            self._wait_until_paused()
+        if self.answering and self.answering not in self._pending():
+            raise ThreadConflict(f"Someone else answered request {self.answering[:8]} first.")
+        self.writer.graph = GraphIdentity.of(self.graph).stored()
         if self.writer.stamp is not None and self.writer.program != self.program:
             before, now = (
                 f"program {name}" if name else "the untuned graph" for name in (self.writer.program, self.program)
@@ -70,6 +92,9 @@ class Run:
         with self._mutex:
             self._ended = True
             self.saver.presence.leave(self.thread_id, self)
+
+    async def aend(self) -> None:
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.end))
 
     def marked(self, config: RunnableConfig | None) -> RunnableConfig:
         config = config or {}
@@ -89,89 +114,83 @@ class Run:
             raise (self.writer.unstorable or error) from None
 
 
-def _run_of(graph: Pregel, config: RunnableConfig | None) -> Run | None:
+def _lock_for(graph: Pregel, config: RunnableConfig | None) -> RunLock | None:
     if not isinstance(graph.checkpointer, Checkpointer):
         return None
     merged = private.outermost_config(graph, config)
     if merged is None or merged["configurable"].get("thread_id") is None:
         return None
-    return Run(graph, graph.checkpointer, merged) if isinstance(private.saver_of(graph, merged), Checkpointer) else None
+    if not isinstance(private.saver_of(graph, merged), Checkpointer):
+        return None
+    return RunLock(graph, graph.checkpointer, merged)
 
 
-def _stream(original: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(graph: Pregel, input: Any, config: Any, options: dict[str, Any]) -> Iterator[Any]:
-        if (run := _run_of(graph, config)) is None:
-            yield from original(graph, input, config, **options)
-            return
-        try:
-            run.begin(input, threading.current_thread())
-            chunks = original(graph, input, run.marked(config), **run.options(options))
-            with run.naming_the_node(), closing(chunks):
-                for chunk in chunks:
-                    run.consumer = threading.current_thread()
+def _stream(original: Any, graph: Pregel, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
+    if (run := _lock_for(graph, config)) is None:
+        yield from original(graph, input, config, **options)
+        return
+    try:
+        run.prepare_run(threading.current_thread(), input)
+        chunks = original(graph, input, run.marked(config), **run.options(options))
+        with run.naming_the_node(), closing(chunks):
+            for chunk in chunks:
+                run.consumer = threading.current_thread()
+                yield chunk
+                run.consumer = None
+    finally:
+        run.end()
+
+
+async def _astream(original: Any, graph: Pregel, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+    if (run := _lock_for(graph, config)) is None:
+        async with aclosing(original(graph, input, config, **options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        return
+    try:
+        await asyncio.to_thread(run.prepare_run, asyncio.current_task(), input)
+        with run.naming_the_node():
+            async with aclosing(original(graph, input, run.marked(config), **run.options(options))) as chunks:
+                async for chunk in chunks:
+                    run.consumer = asyncio.current_task()
                     yield chunk
                     run.consumer = None
-        finally:
-            run.end()
-
-    return _only_for_our_savers(original, guarded)
+    finally:
+        await run.aend()
 
 
-def _astream(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def guarded(graph: Pregel, input: Any, config: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
-        if (run := _run_of(graph, config)) is None:
-            async with aclosing(original(graph, input, config, **options)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-            return
-        try:
-            await asyncio.to_thread(run.begin, input, asyncio.current_task())
-            with run.naming_the_node():
-                async with aclosing(original(graph, input, run.marked(config), **run.options(options))) as chunks:
-                    async for chunk in chunks:
-                        run.consumer = asyncio.current_task()
-                        yield chunk
-                        run.consumer = None
-        finally:
-            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, run.end))
-
-    return _only_for_our_savers(original, guarded)
+def _only_for_our_savers(locked: Any, original: Any, graph: Pregel, *arguments: Any, **options: Any) -> Any:
+    if isinstance(graph.checkpointer, Checkpointer):
+        return locked(original, graph, *arguments, **options)
+    return original(graph, *arguments, **options)
 
 
-def _only_for_our_savers(original: Callable[..., Any], guarded: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Pregel, input: Any, config: Any = None, **options: Any) -> Any:
-        if isinstance(self.checkpointer, Checkpointer):
-            return guarded(self, input, config, options)
-        return original(self, input, config, **options)
-
-    return method
-
-
-def _update(original: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Pregel, config: RunnableConfig, supersteps: Any) -> Any:
-        if run := _run_of(self, config):
-            run.read_thread(threading.current_thread())
-        return original(self, run.marked(config) if run else config, supersteps)
-
-    return method
+def _update(original: Any, graph: Pregel, config: RunnableConfig, supersteps: Any) -> Any:
+    if (run := _lock_for(graph, config)) is None:
+        return original(graph, config, supersteps)
+    try:
+        run.begin(threading.current_thread())
+        return original(graph, run.marked(config), supersteps)
+    finally:
+        run.end()
 
 
-def _aupdate(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def method(self: Pregel, config: RunnableConfig, supersteps: Any) -> Any:
-        if run := _run_of(self, config):
-            await asyncio.to_thread(run.read_thread, asyncio.current_task())
-        return await original(self, run.marked(config) if run else config, supersteps)
-
-    return method
+async def _aupdate(original: Any, graph: Pregel, config: RunnableConfig, supersteps: Any) -> Any:
+    if (run := _lock_for(graph, config)) is None:
+        return await original(graph, config, supersteps)
+    try:
+        await asyncio.to_thread(run.begin, asyncio.current_task())
+        return await original(graph, run.marked(config), supersteps)
+    finally:
+        await run.aend()
 
 
 @cache
 def install() -> None:
-    private.store_in_line(lambda settings: WRITER in settings)
     # A run from a named checkpoint may ask again under new ids.
     address_answers(lambda settings, _: WRITER in settings and not settings.get("checkpoint_id"))
     private.start_subgraphs_afresh(lambda saver: isinstance(saver, Checkpointer))
-    private.wrap_graph_method("stream", _stream)
-    private.wrap_graph_method("astream", _astream)
-    private.wrap_graph_method("bulk_update_state", _update)
-    private.wrap_graph_method("abulk_update_state", _aupdate)
+    patch(Pregel, "stream", takes=["input", "config", "durability"])(partial(_only_for_our_savers, _stream))
+    patch(Pregel, "astream", takes=["input", "config", "durability"])(partial(_only_for_our_savers, _astream))
+    patch(Pregel, "bulk_update_state", takes=["config", "supersteps"])(_update)
+    patch(Pregel, "abulk_update_state", takes=["config", "supersteps"])(_aupdate)

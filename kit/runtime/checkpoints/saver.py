@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import builtins
 import os
 import threading
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Self
 from weakref import WeakSet
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
     WRITES_IDX_MAP,
-    BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
@@ -27,34 +25,21 @@ from langgraph.checkpoint.base import (
 
 from kit.private.langgraph.checkpoints import issue_ids_after, node_of_task, without_failed_output
 from kit.runtime.checkpoints import upkeep
-from kit.runtime.checkpoints.errors import StorageError, Unstorable
+from kit.runtime.checkpoints.database import Database
+from kit.runtime.checkpoints.errors import Unstorable
 from kit.runtime.checkpoints.extract import COPIED, FOLDED
+from kit.runtime.checkpoints.history import note_step
 from kit.runtime.checkpoints.index import WRITER, Index, Writer, conflict
 from kit.runtime.checkpoints.pauses import Pauses
-from kit.runtime.checkpoints.presence import Presence
 from kit.runtime.checkpoints.recent import RecentHistories
 from kit.runtime.checkpoints.records import Records
+from kit.runtime.records import ORIGIN
 
-FORMAT = 1
-_TABLES = (
-    "CREATE TABLE kit_format (version INTEGER NOT NULL)",
-    f"INSERT INTO kit_format VALUES ({FORMAT})",
-    """CREATE TABLE kit_threads (thread_id TEXT PRIMARY KEY, writer TEXT NOT NULL, stamp TEXT NOT NULL,
-        head TEXT, unfinished INTEGER, program TEXT)""",
-    """CREATE TABLE kit_records (thread_id TEXT NOT NULL, key TEXT NOT NULL, type TEXT NOT NULL, value {blob} NOT NULL,
-        PRIMARY KEY (thread_id, key))""",
-)
 _open_savers: WeakSet[Checkpointer] = WeakSet()
 
 
-class Checkpointer(BaseCheckpointSaver[str], ABC):
+class Checkpointer(Database):
     """Goes ahead of a stock saver among a class's bases, and calls on it for the checkpoints themselves."""
-
-    location: str
-    presence: Presence
-    writes_table: str
-    value_column: str
-    checkpoint_tables: tuple[str, ...]
 
     def _start(self) -> None:
         self.lock: Any = threading.RLock()
@@ -63,20 +48,6 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
         self.pauses = Pauses(self)
         self._recent = RecentHistories(self)
         _open_savers.add(self)
-
-    @abstractmethod
-    def transaction(self, *, write: bool = True, flush: bool = True) -> AbstractContextManager[None]:
-        """All or nothing; an inner one joins the outer. With `flush`, a commit survives a power cut."""
-
-    @abstractmethod
-    def query(self, sql: str, *parameters: Any) -> builtins.list[Any]: ...
-
-    @abstractmethod
-    def execute(self, sql: str, *parameters: Any) -> int:
-        """Run a statement and return how many rows it changed."""
-
-    @abstractmethod
-    def reclaim_space(self) -> None: ...
 
     @abstractmethod
     def _connect(self) -> Any: ...
@@ -108,19 +79,6 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
         self.lock.release()
         if in_child:
             self.presence.forget()
-
-    def _create_tables(self, blob_type: str) -> None:
-        for statement in _TABLES:
-            self.execute(statement.format(blob=blob_type))
-        self.index.adopt_existing_threads()
-
-    def _check_format(self) -> None:
-        [(version,)] = self.query("SELECT MAX(version) FROM kit_format")
-        if version != FORMAT:
-            raise StorageError(
-                f"{self.location} is in thread format {version}, and this version of the kit reads format {FORMAT}. "
-                "Upgrade langgraph-dspy-kit."
-            )
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         with self.transaction(write=False):
@@ -159,11 +117,12 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
         config = _with_text_id(config)
         try:
             with self._turn(config, flush=True) as writer:
-                if writer is None and metadata.get("source") != "fork":
-                    self._check_parent_is_head(config, checkpoint)
+                if COPIED not in config["configurable"]:
+                    self._follow_parent(config, checkpoint, metadata.get("source"), writer)
                 stored = self._store(config, checkpoint, metadata, new_versions)
                 if not config["configurable"].get("checkpoint_ns"):
                     self.index.set_head(config["configurable"]["thread_id"], checkpoint)
+                    note_step(self, config["configurable"]["thread_id"], checkpoint, metadata)
                 return stored
         except Unstorable as error:
             raise Unstorable(error.problem, self._bad_key(checkpoint["channel_values"].items())) from None
@@ -207,12 +166,21 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
             if writer:
                 writer.has_written = True
 
-    def _check_parent_is_head(self, config: RunnableConfig, checkpoint: Checkpoint) -> None:
+    def _follow_parent(
+        self, config: RunnableConfig, checkpoint: Checkpoint, source: Any, writer: Writer | None
+    ) -> None:
         place = config["configurable"]
+        thread_id, parent = place["thread_id"], place.get("checkpoint_id")
+        if not parent or (writer and source not in ("update", "fork")):
+            return
         latest = "SELECT MAX(checkpoint_id) FROM checkpoints WHERE thread_id = ? AND checkpoint_ns = ?"
-        [(head,)] = self.query(latest, place["thread_id"], place.get("checkpoint_ns", ""))
-        if head not in (None, place.get("checkpoint_id"), checkpoint["id"]):
-            raise conflict(place["thread_id"])
+        [(head,)] = self.query(latest, thread_id, place.get("checkpoint_ns", ""))
+        if not writer and source != "fork" and head not in (None, parent, checkpoint["id"]):
+            raise conflict(thread_id)
+        # LangGraph also forks when a run names the latest checkpoint, which is no step back in time.
+        if source == "update" or (source == "fork" and parent == head):
+            origin = self.records.get(thread_id, ORIGIN + parent) or parent
+            self.records.claim(thread_id, ORIGIN + checkpoint["id"], origin)
 
     def _bad_key(self, values: Any) -> str | None:
         for key, value in values:
@@ -225,11 +193,11 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
 
     def delete_thread(self, thread_id: str) -> None:
         with self.transaction():
-            for table in ("kit_threads", "kit_records", *self.checkpoint_tables):
+            for table in ("kit_threads", "kit_records", "kit_steps", *self.checkpoint_tables):
                 self.execute(f"DELETE FROM {table} WHERE thread_id = ?", str(thread_id))
 
-    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        upkeep.prune(self, thread_ids, strategy)
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest", keep: int = 1) -> None:
+        upkeep.prune(self, thread_ids, strategy, keep)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await asyncio.to_thread(self.get_tuple, config)
@@ -260,8 +228,8 @@ class Checkpointer(BaseCheckpointSaver[str], ABC):
     async def adelete_thread(self, thread_id: str) -> None:
         await asyncio.to_thread(self.delete_thread, thread_id)
 
-    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest", keep: int = 1) -> None:
+        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy, keep=keep)
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from langgraph.checkpoint.sqlite import SqliteSaver
 
+from kit.runtime.checkpoints import schema
 from kit.runtime.checkpoints.errors import StorageError
 from kit.runtime.checkpoints.presence import Presence
 from kit.runtime.checkpoints.saver import Checkpointer
@@ -97,18 +98,16 @@ class SqliteCheckpointer(Checkpointer, SqliteSaver):
         return self._connection
 
     def _prepare(self) -> None:
-        if not self._has_tables():
-            with suppress(PermissionError):
-                self.path.chmod(0o600)
-            self._create_stock_tables()
-            with self.transaction():
-                if not self._has_tables():
-                    self._create_tables("BLOB")
-        self._check_format()
+        if not schema.is_ready(self):
+            if not self.has_table("kit_format"):
+                with suppress(PermissionError):
+                    self.path.chmod(0o600)
+                self._create_stock_tables()
+            schema.create(self, "BLOB")
         self.query("PRAGMA journal_size_limit = 4194304")  # Or one large write would set the log's size for good.
 
-    def _has_tables(self) -> bool:
-        return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'kit_format'"))
+    def has_table(self, name: str) -> bool:
+        return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def _create_stock_tables(self) -> None:
         # The switch to write-ahead logging reports a rival at once, ignoring the busy timeout.

@@ -13,7 +13,7 @@ from kit.private.langgraph.checkpoints import without_failed_output
 from kit.runtime.checkpoints.decoding import decode
 from kit.runtime.checkpoints.encoding import encode
 from kit.runtime.checkpoints.serde import Serializer
-from kit.runtime.ledger import Records
+from kit.runtime.records import Records
 from kit.temporal.graphs.errors import NoMemoryBetweenSteps
 
 

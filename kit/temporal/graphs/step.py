@@ -23,7 +23,7 @@ from temporalio.exceptions import ApplicationError
 
 from kit.bridge.tuned import Tuned, tune
 from kit.errors import KitError, halts_as_errors
-from kit.private.langgraph.answers import repeatable
+from kit.private.langgraph.answers import repeatable, tell_pauses_apart
 from kit.private.langgraph.remote import supply
 from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
@@ -71,6 +71,7 @@ _running: ContextVar[tuple[Any, Order, TemporalHistory]] = ContextVar("kit_tempo
 class Step:
     def __init__(self, host: Host, node: str, title: str, runnable: Any, retries: Retries, **options: Any) -> None:
         self._host, self._title, self._runnable, self._retries = host, title, runnable, retries
+        tell_pauses_apart()
         graph = host.graph
         keys = TypedDict("Keys", dict.fromkeys(graph.builder.channels, Any))  # type: ignore[misc]
         builder = StateGraph(keys, graph.context_schema)

@@ -1,7 +1,9 @@
 import asyncio
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
@@ -42,29 +44,49 @@ class Gate:
 
 @pytest.mark.parametrize("durability", DURABILITIES)
 @pytest.mark.parametrize("nested", [False, True])
-def test_the_run_that_was_overtaken_is_refused_and_leaves_no_trace(saver, location, durability, nested):
+def test_new_input_or_an_update_during_a_run_is_refused_and_leaves_no_trace(saver, location, durability, nested):
     gate = Gate()
     node = ("work", chain(None, gate.node)) if nested else gate.node
     graph, other = chain(saver, node), chain(kit.checkpointer(location), node)
 
-    def overtake():
-        while True:  # Under `async` the held run may still be writing, and then it is this one that is refused.
-            try:
-                return other.invoke({"left": 2}, on(), durability=durability)
-            except ThreadConflict:
-                assert durability == "async"
+    def intrude():
+        for intruder in (graph, other):
+            with pytest.raises(ThreadConflict, match="changed nothing"):
+                intruder.invoke({"messages": ["second"]}, on(), durability=durability)
+            with pytest.raises(ThreadConflict, match="changed nothing"):
+                intruder.update_state(on(), {"count": 10})
+            with pytest.raises(ThreadConflict, match="changed nothing"):
+                asyncio.run(intruder.aupdate_state(on(), {"count": 10}))
+
+    gate.while_held(lambda: graph.invoke({"messages": ["first"]}, on(), durability=durability), intrude)
+    assert texts(other.invoke({"messages": ["second"]}, on())) == ["first", "call 1", "second", "call 2"]
+
+
+def test_runs_that_retry_on_a_conflict_charge_and_speak_once_each(saver):
+    charges = []
+    charge = kit.tool(lambda who: charges.append(who), name="charge", once=True)
+    graph = chain(saver, ("pay", lambda state: charge(state["value"]) or time.sleep(0.02)), ("end", lambda state: {}))
+
+    def send(who):
+        while True:
+            with suppress(ThreadConflict):
+                return graph.invoke({"messages": [who], "value": who}, on())
+            time.sleep(0.01)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(send, "abcd"))
+    assert sorted(charges) == sorted(texts(graph.get_state(on()).values)) == list("abcd")
+
+
+def test_a_run_whose_thread_was_written_to_directly_is_refused(saver):
+    gate = Gate()
+
+    def write():
+        saver.put(saver.get_tuple(on()).config, empty_checkpoint(), {"source": "loop", "step": 1}, {})
 
     with pytest.raises(ThreadConflict, match="'t' was changed by another run"):
-        gate.while_held(lambda: graph.invoke({"left": 1}, on(), durability=durability), overtake)
-    assert texts(graph.get_state(on()).values) == [f"call {gate.calls}"]
-
-
-def test_an_update_during_a_run_is_not_lost(saver):
-    gate = Gate()
-    graph = chain(saver, gate.node)
-    with pytest.raises(ThreadConflict):
-        gate.while_held(lambda: graph.invoke({"left": 1}, on()), lambda: graph.update_state(on(), {"count": 10}))
-    assert graph.get_state(on()).values["count"] == 10
+        gate.while_held(lambda: chain(saver, gate.node).invoke({"left": 1}, on()), write)
+    assert not saver.get_tuple(on()).checkpoint["channel_values"]
 
 
 @pytest.mark.parametrize("durability", DURABILITIES)
