@@ -2,11 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kit.cli import options, output
 from kit.evaluation.task import Task
 from kit.sources import split_target
+
+if TYPE_CHECKING:
+    from kit.evaluation.report import Report
 
 OPTIMIZERS = ("race", "labeled", "bootstrap", "random-search", "mipro", "gepa", "simba")
 
@@ -33,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     import kit
+    from kit import progress
+    from kit.cli.compile_saving import Previous, decide
+    from kit.evaluation.evaluate import Interrupted
     from kit.files import check_writable
 
     task, name = options.task(args), options.task_name(args)
@@ -49,39 +55,67 @@ def run(args: argparse.Namespace) -> int:
     }
     if args.threshold is not None:
         chosen["threshold"] = args.threshold
-    if args.estimate:
-        chosen["on_estimate"] = _stop_at
-    else:
+    previous = Previous(out, "test" if "test" in splits else "val") if out.exists() else None
+
+    def before_search(estimate: Any) -> None:
+        """The saved program is scored now, so that the search cannot spend its share of the budget."""
+        progress.say(str(estimate))
+        if previous:
+            with_saved = argparse.Namespace(**vars(args) | {"program": str(out)})
+            previous.measure(lambda: options.program(with_saved, task), lambda old: score(old, "saved"))
+
+    def score(subject: Any, label: str, **limits: Any) -> "Report":
+        rows = _deciding_rows(splits, args.seed)
+        report = kit.evaluate(subject, metric, rows, workers=workers, name=f"compile {name}: {label}", **limits)
+        if isinstance(report.stopped, Interrupted):
+            raise KeyboardInterrupt
+        return report
+
+    if not args.estimate:
         kit.track()
     try:
         with options.fleet(args, task) as fleet:
+            workers = args.workers or (fleet.workers_under(budget) if fleet else None)
             result = kit.compile(
                 program,
                 metric,
                 **splits,
                 optimizer=args.optimizer or task.optimizer,
-                workers=args.workers or (fleet.workers_under(budget) if fleet else None),
+                workers=workers,
                 budget=budget,
                 checks=task.checks,
                 seed=args.seed,
                 name=f"compile {name}",
+                on_estimate=_stop_at if args.estimate else before_search,
                 **chosen,
             )
+            if previous and previous.report:
+                previous.new_report = result.after or score(result.program, "new", budget=budget)
             if fleet and (result.stopped or not result.complete):
                 fleet.leave_unfinished()
     except _Estimated:
         return 0
-    found_nothing = not result.changed or (result.comparison is not None and result.comparison.verdict == "worse")
-    if found_nothing and out.exists():
-        saved, ending = {}, f"Kept {out} as it was, because this compile found nothing better."
-    else:
+    decision, saved = decide(result, previous), {}
+    if decision.save:
+        if previous and previous.problem:
+            previous.back_up()
         result.program.save(out)
-        saved = {"program": str(out)}
+        saved["program"] = str(out)
         if args.log_model:
             saved["model"] = _log_model(args, task, out, result.run_id)
         ending = f"Saved {' and '.join(saved.values())}."
-    output.show(f"{result}\n\n{ending} See the run with: kit ui", result.to_dict() | {"program": None} | saved)
-    return 0 if result.complete and (result.changed or not result.stopped) else 1
+    else:
+        ending = f"{f'Kept {out} as it was' if previous else 'Saved nothing'}, because {decision.reason}."
+    text = "\n\n".join(str(part) for part in (result, previous, f"{ending} See the run with: kit ui") if part)
+    outcome = {"program": None, "not_saved": decision.reason or None, "previous": previous and previous.to_dict()}
+    output.show(text, result.to_dict() | outcome | saved)
+    return 1 if decision.failed or not result.complete or (result.stopped and not result.changed) else 0
+
+
+def _deciding_rows(splits: dict[str, Any], seed: int) -> list[Any]:
+    from kit.optimize.splits import hold_out
+
+    return splits.get("test") or splits.get("val") or hold_out(splits["train"], seed)[1]
 
 
 def _log_model(args: argparse.Namespace, task: Task, program: Path, run_id: str | None) -> str:
