@@ -1,5 +1,6 @@
 """The optimizers that `kit.compile` knows by name, and one way to run any optimizer."""
 
+import copy
 import importlib.util
 import inspect
 from collections.abc import Callable
@@ -8,13 +9,27 @@ from typing import Any
 
 import dspy
 
+from kit import context
 from kit.errors import KitError, MissingExtra
 from kit.evaluation.metric import PASS_MARK, Metric, for_optimizer
 from kit.evaluation.runner import Checks
-from kit.optimize.feedback import with_node_feedback
-from kit.optimize.gepa_policy import RacingGEPA
+from kit.models.retries import with_retries
+from kit.optimize.feedback import NodeGEPA
 from kit.optimize.race import Race
+from kit.optimize.reflection import task_lm
 from kit.optimize.splits import Splits
+
+_TRAINS_WEIGHTS = "trains a model, which a program's file cannot hold"
+_TRAIN_APART = "Train it apart, on the rows of `report.export_chats`, and then compile the prompts with that model."
+# By class name, as some are missing from DSPy's root or from one of its releases.
+_REFUSED = {
+    "Ensemble": "joins several programs and tunes none. Put the vote in a node of the graph, and compile that.",
+    "KNNFewShot": "chooses its demos during each call, so they cannot be saved. Use race, which covers every label.",
+    "BootstrapFinetune": f"{_TRAINS_WEIGHTS}. {_TRAIN_APART}",
+    "GRPO": f"{_TRAINS_WEIGHTS}. {_TRAIN_APART}",
+    "BetterTogether": f"{_TRAINS_WEIGHTS}. Pass its prompt optimizer alone; to chain two, compile `result.program`.",
+    "AvatarOptimizer": "tunes only DSPy's Avatar module. Use gepa or race to write an agent's instructions.",
+}
 
 
 @dataclass
@@ -42,6 +57,7 @@ def build(optimizer: Any, settings: Settings) -> Any:
             raise KitError(f"`optimizer` must be an instance of a DSPy optimizer or one of: {', '.join(_BUILDERS)}.")
         if settings.teacher_lm or settings.reflection_lm:
             raise KitError("With an optimizer of your own, give the teacher or reflection model to it instead.")
+        _check_usable(optimizer)
         return optimizer
     name = optimizer.lower().replace("_", "-")
     if name not in _BUILDERS:
@@ -52,7 +68,26 @@ def build(optimizer: Any, settings: Settings) -> Any:
         raise KitError(f"{name} does not write instructions. Use race, mipro, gepa or simba with a reflection model.")
     if settings.teacher_lm and name in ("labeled", "gepa"):
         raise KitError(f"{name} bootstraps no demos, so it has no use for a teacher model. Use race.")
+    if name in ("mipro", "gepa", "simba") and not (settings.reflection_lm or task_lm()):
+        raise KitError(f"{name} needs a model to write instructions. Give `reflection_lm`, or --reflection-lm.")
     return _BUILDERS[name](settings)
+
+
+def _check_usable(optimizer: Any) -> None:
+    """Refuse, before any model call, an optimizer that would fail on the way or make what cannot be saved."""
+    name = type(optimizer).__name__
+    for kind in type(optimizer).__mro__:
+        if kind.__module__.startswith("dspy.") and kind.__name__ in _REFUSED:
+            raise KitError(f"{name} {_REFUSED[kind.__name__]}")
+    if isinstance(optimizer, dspy.MIPROv2 | dspy.BootstrapFewShotWithOptuna) and not importlib.util.find_spec("optuna"):
+        raise MissingExtra("mipro")
+    if isinstance(optimizer, dspy.MIPROv2) and type(optimizer).compile is dspy.MIPROv2.compile and not optimizer.auto:
+        raise KitError('MIPROv2 with auto=None needs `num_trials`. Give it auto="light", "medium" or "heavy".')
+    try:
+        inspect.signature(optimizer.compile).bind(None, **_options(optimizer, Splits([], [], [])))
+    except TypeError as error:
+        mend = "It must take `compile(student, *, trainset)`, and may take `valset`."
+        raise KitError(f"{name}.compile cannot be called with a program and its rows ({error}). {mend}") from None
 
 
 def uses_val(optimizer: Any) -> bool:
@@ -60,14 +95,41 @@ def uses_val(optimizer: Any) -> bool:
 
 
 def run(optimizer: Any, student: dspy.Module, splits: Splits) -> Any:
+    if isinstance(optimizer, Race):
+        return optimizer.compile(student, **_options(optimizer, splits))
+    if isinstance(optimizer, dspy.SIMBA) and optimizer.bsize > len(splits.train):  # SIMBA would refuse it.
+        optimizer = copy.copy(optimizer)
+        optimizer.bsize = len(splits.train)
+    if isinstance(optimizer, dspy.InferRules):  # It edits signatures in place, and these may be the graph's own.
+        for predictor in student.predictors():
+            predictor.signature = predictor.signature.with_instructions(predictor.signature.instructions)
+    lm = task_lm() or getattr(optimizer, "prompt_model", None)
+    # A crashed row is a failure like any other; DSPy would give up at the tenth.
+    with dspy.context(max_errors=10**9, lm=lm), context.using(row_gate=_on_the_chosen_model(optimizer)):
+        return optimizer.compile(student, **_options(optimizer, splits))
+
+
+def _options(optimizer: Any, splits: Splits) -> dict[str, Any]:
     options: dict[str, Any] = {"trainset": list(splits.train)}
     if uses_val(optimizer):
         options["valset"] = list(splits.val)
     if "eval_kwargs" in inspect.signature(optimizer.compile).parameters:
         options["eval_kwargs"] = {}
-    # A crashed row is a failure like any other; DSPy would give up at the tenth.
-    with dspy.context(max_errors=10**9):
-        return optimizer.compile(student, **options)
+    if isinstance(optimizer, dspy.BootstrapFewShotWithOptuna):
+        options["max_demos"] = optimizer.max_num_samples
+    return options
+
+
+def _on_the_chosen_model(optimizer: Any) -> Callable[..., Any]:
+    """A row gate. Optimizers call on a teacher through DSPy's settings, which would not reach every call site."""
+    outer, teacher = context.current(), (getattr(optimizer, "teacher_settings", None) or {}).get("lm")
+
+    def gate(run_row: Callable[[], Any]) -> Any:
+        chosen = dspy.settings.lm
+        with context.using(lm=chosen if outer.lm is not None or chosen is teacher else None):
+            return (outer.row_gate or with_retries)(run_row)
+
+    return gate
 
 
 def planned_rows(optimizer: Any, splits: Splits, predictors: int) -> int | None:
@@ -78,6 +140,8 @@ def planned_rows(optimizer: Any, splits: Splits, predictors: int) -> int | None:
             return optimizer.planned_rows(train, val)
         case dspy.LabeledFewShot():
             return 0
+        case dspy.InferRules():
+            return min(train, 3 * optimizer.max_bootstrapped_demos) + optimizer.num_candidates * val
         case dspy.BootstrapFewShot():
             return min(train, 3 * optimizer.max_bootstrapped_demos) * optimizer.max_rounds
         case dspy.BootstrapFewShotWithRandomSearch():
@@ -99,21 +163,14 @@ def _race(s: Settings) -> Race:
 
 
 def _gepa(s: Settings) -> dspy.GEPA:
-    return RacingGEPA(
-        with_node_feedback(s.stock_metric, s.checks),
+    return NodeGEPA(
+        s.stock_metric,
+        s.checks,
         auto="light",
-        reflection_lm=s.reflection_lm or dspy.settings.lm,
+        reflection_lm=s.reflection_lm or task_lm(),
         num_threads=s.workers,
         seed=s.seed,
     )
-
-
-class _SIMBA(dspy.SIMBA):
-    bsize: int
-
-    def compile(self, student: dspy.Module, *, trainset: list[dspy.Example], seed: int = 0) -> dspy.Module:
-        self.bsize = min(self.bsize, len(trainset))  # SIMBA refuses a batch larger than train.
-        return super().compile(student, trainset=trainset, seed=seed)
 
 
 _BUILDERS: dict[str, Callable[[Settings], Any]] = {
@@ -122,8 +179,12 @@ _BUILDERS: dict[str, Callable[[Settings], Any]] = {
     "bootstrap": lambda s: dspy.BootstrapFewShot(**s.bootstrapping),
     "random-search": lambda s: dspy.BootstrapFewShotWithRandomSearch(**s.bootstrapping, num_threads=s.workers),
     "mipro": lambda s: dspy.MIPROv2(
-        **s.bootstrapping, prompt_model=s.reflection_lm, num_threads=s.workers, seed=s.seed
+        **s.bootstrapping,
+        prompt_model=s.reflection_lm or task_lm(),
+        task_model=task_lm() or s.reflection_lm,
+        num_threads=s.workers,
+        seed=s.seed,
     ),
     "gepa": _gepa,
-    "simba": lambda s: _SIMBA(**s.bootstrapping, prompt_model=s.reflection_lm, num_threads=s.workers),
+    "simba": lambda s: dspy.SIMBA(**s.bootstrapping, prompt_model=s.reflection_lm or task_lm(), num_threads=s.workers),
 }
