@@ -14,6 +14,8 @@ from typing import Any, ClassVar
 
 import dspy
 
+from kit.testing import scripted_lm
+
 Fields = dict[str, str]
 Ask = Callable[..., Fields]
 
@@ -126,7 +128,7 @@ class SimulatedModel:
         self._replies: dict[tuple[str, str], Fields] = {}
 
     def installed(self) -> Any:
-        lm = dspy.LM("openai/simulated", cache=False)  # Never called: DSPy only insists that there is one.
+        lm = scripted_lm("")  # Never called: DSPy only insists that there is one.
         return dspy.context(lm=lm, adapter=self, warn_on_type_mismatch=False)
 
     def __call__(self, lm: Any, lm_kwargs: Any, signature: Any, demos: list[Any], inputs: Fields) -> list[Fields]:

@@ -111,7 +111,7 @@ def test_the_uncompiled_program_wins_when_demos_hurt():
 def test_a_clear_race_ends_early():
     lm = scripted_lm(knows)
     tune(lm, val=examples(200, start=1001), rows=400)
-    assert len(lm.prompts) < 280
+    assert len(lm.prompts) < 150
 
 
 def test_a_gain_on_one_row_in_twenty_is_not_taken_for_a_tie():

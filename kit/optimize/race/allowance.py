@@ -12,6 +12,7 @@ from kit.evaluation.rows import Row
 from kit.optimize.race.candidates import Candidate, Prompt
 from kit.optimize.race.coverage import size_of
 from kit.optimize.race.demo_pool import DemoPool
+from kit.values import digest
 
 BARE_PROMPT = 500  # Characters of a prompt besides its instructions, demos and inputs.
 LEAST_CHARGE = 0.5  # For a row whose calls were all made before, in case the model's cache is off.
@@ -26,9 +27,7 @@ class Allowance:
             name: (len(predictor.signature.instructions), sum(map(size_of, predictor.demos)))
             for name, predictor in student.named_predictors()
         }
-        self._plain = {
-            name: BARE_PROMPT + own[0] + max(own[1], pool.plain_size(name)) for name, own in self._own.items()
-        }
+        self._plain = {name: BARE_PROMPT + own[0] + own[1] + pool.plain_size(name) for name, own in self._own.items()}
         self._made: set[tuple[str, Prompt, str]] = set()
         self._by_calls = self._by_length = float(len(pool.runs))
 
@@ -39,10 +38,10 @@ class Allowance:
     def charge(self, candidate: Candidate, rows: Sequence[Row]) -> None:
         for row in rows:
             calls = {
-                (name, candidate.prompts[name], repr(inputs)): size_of(inputs)
+                (name, candidate.prompts[name], digest(inputs)): size_of(inputs)
                 for name, inputs, _ in row.trace
                 if name in self._own
-            } or {(name, prompt, repr(row.example)): 0 for name, prompt in candidate.prompts.items()}
+            } or {(name, prompt, digest(row.example)): 0 for name, prompt in candidate.prompts.items()}
             fresh = [call for call in calls if call not in self._made]
             self._made.update(fresh)
             length = sum(self._size(call[0], call[1]) + calls[call] for call in fresh)
@@ -56,4 +55,5 @@ class Allowance:
 
     def _size(self, name: str, prompt: Prompt) -> int:
         instructions, demos = self._own[name]
-        return BARE_PROMPT + (len(prompt.instructions) or instructions) + (prompt.demos_size or demos)
+        kept = 0 if prompt.drops_own_demos else demos
+        return BARE_PROMPT + (len(prompt.instructions) or instructions) + prompt.demos_size + kept

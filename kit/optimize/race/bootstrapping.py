@@ -6,6 +6,7 @@ from typing import Any
 
 import dspy
 
+from kit import context
 from kit.errors import KitError
 from kit.evaluation.rows import Row
 from kit.evaluation.runner import Runner
@@ -94,7 +95,7 @@ class Bootstrapper:
             for predictor in teacher.predictors():
                 predictor.lm = self._lm
         pairs = [(_without_answer(row.example, teacher), row.example) for row in rows]
-        with dspy.context(lm=self._lm or dspy.settings.lm):
+        with dspy.context(lm=self._lm or dspy.settings.lm), context.using(lm=self._lm or context.current().lm):
             return self._runner.run_each(pairs, bootstrapping=True, label="bootstrapping")
 
 

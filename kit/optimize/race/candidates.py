@@ -5,20 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 import dspy
 
 from kit.errors import KitError
 from kit.evaluation.rows import Row
-from kit.optimize.race.coverage import Demo, size_of
+from kit.optimize.race.coverage import Demo
+from kit.values import digest
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A change to one predictor. Where a part is empty, the predictor keeps its own."""
+    """A change to one predictor. Its demos follow the author's own, and with no instructions it keeps the author's."""
 
     demos: tuple[Demo, ...] = ()
     instructions: str = ""
+    drops_own_demos: bool = False
 
     @cached_property
     def worked(self) -> int:
@@ -26,12 +29,13 @@ class Prompt:
 
     @cached_property
     def demos_size(self) -> int:
-        return sum(size_of(demo.example) for demo in self.demos)
+        return sum(demo.size for demo in self.demos)
 
     def __str__(self) -> str:
         counts = {"worked": self.worked, "labelled": len(self.demos) - self.worked}
         parts = [f"{count} {kind}" for kind, count in counts.items() if count]
-        return " + ".join(parts + ["new instructions"] * bool(self.instructions)) or "unchanged"
+        parts += ["new instructions"] * bool(self.instructions) + ["own demos dropped"] * self.drops_own_demos
+        return " + ".join(parts) or "unchanged"
 
 
 @dataclass(eq=False)
@@ -41,6 +45,7 @@ class Candidate:
     scores: list[float] = field(default_factory=list)  # Every candidate takes the validation rows in one order.
     rows: list[Row] = field(default_factory=list)
     progress: list[tuple[int, int, float]] = field(default_factory=list)  # Round, rows seen, mean score.
+    training_scores: dict[Demo, float] = field(default_factory=dict)  # From checks that ran out of validation rows.
 
     @property
     def score(self) -> float:
@@ -53,16 +58,29 @@ class Candidate:
     def gaps_to(self, other: "Candidate") -> list[float]:
         return [mine - theirs for mine, theirs in zip(self.scores, other.scores, strict=False)]
 
+    def all_gaps_to(self, other: "Candidate") -> list[float]:
+        theirs = other.training_scores
+        return self.gaps_to(other) + [mine - theirs[row] for row, mine in self.training_scores.items() if row in theirs]
+
 
 def with_prompts(program: dspy.Module, prompts: Mapping[str, Prompt]) -> dspy.Module:
     tuned = copy_of(program)
     for name, predictor in tuned.named_predictors():
         prompt = prompts.get(name, Prompt())
-        if prompt.demos:
-            predictor.demos = [demo.example.copy() for demo in prompt.demos]
+        if prompt.demos or prompt.drops_own_demos:
+            own = [] if prompt.drops_own_demos else predictor.demos
+            shown = {_inputs_key(demo, predictor) for demo in own}
+            added = [
+                demo.example for demo in prompt.demos if not own or _inputs_key(demo.example, predictor) not in shown
+            ]
+            predictor.demos = [*own, *(example.copy() for example in added)]
         if prompt.instructions:
             predictor.signature = predictor.signature.with_instructions(prompt.instructions)
     return tuned
+
+
+def _inputs_key(demo: Any, predictor: dspy.Predict) -> str:
+    return digest([demo.get(name) for name in predictor.signature.input_fields])
 
 
 def copy_of(program: dspy.Module) -> dspy.Module:

@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import dspy
 
 from kit.optimize.labels import Tag, label_fields, tags_of
+from kit.optimize.media import prompt_length, with_placeholders
 
 Term = tuple[Tag, str]
 
@@ -29,10 +31,14 @@ class Demo:
     terms: tuple[Term, ...] = field(repr=False)
     worked: bool = False  # From a passing run, rather than from the labels.
 
+    @cached_property
+    def size(self) -> int:
+        return size_of(self.example)
+
 
 def size_of(fields: Any) -> int:
     """Characters in a prompt. Unlike reported tokens, they are known before a call and for every model."""
-    return sum(FIELD_MARKUP + len(str(value)) for name, value in fields.items() if name != "augmented")
+    return sum(FIELD_MARKUP + prompt_length(value) for name, value in fields.items() if name != "augmented")
 
 
 class Coverage:
@@ -49,7 +55,7 @@ class Coverage:
 
     def describe(self, example: dspy.Example, index: int = -1) -> Demo:
         tags = tags_of(example, self.fields)
-        text = " ".join(value for value in example.inputs().values() if isinstance(value, str))
+        text = " ".join(with_placeholders(value, []) for value in example.inputs().values() if isinstance(value, str))
         words = list(islice(dict.fromkeys(re.findall(r"\w+", text.lower())), WORDS_A_ROW))
         return Demo(example, index, tags, tuple((tag, word) for tag in tags or [("", "")] for word in words))
 

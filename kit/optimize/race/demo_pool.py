@@ -1,5 +1,6 @@
 """The one pool of demos that every candidate draws on: labelled rows, and the steps of runs that passed."""
 
+import json
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ import dspy
 
 from kit.evaluation.rows import Row
 from kit.optimize.labels import label_fields, tags_of
-from kit.optimize.race.coverage import Coverage, Demo, shortlist, size_of
+from kit.optimize.race.coverage import Coverage, Demo, shortlist
+from kit.values import plain
 
 SHORTLIST = 400  # Rows that are considered as demos, however many there are.
 LEAST_PASS = 0.5
@@ -28,6 +30,7 @@ class DemoPool:
         self, student: dspy.Module, train: Sequence[dspy.Example], threshold: float | None, rng: random.Random
     ) -> None:
         self.signatures = {name: predictor.signature for name, predictor in student.named_predictors()}
+        self.has_own_demos = {name for name, predictor in student.named_predictors() if predictor.demos}
         self.coverage = Coverage(train, list(self.signatures.values()))
         self.rows = shortlist(rng.sample(self.coverage.rows, len(train)), SHORTLIST)
         self.runs: list[tuple[Demo, Row]] = []
@@ -65,8 +68,8 @@ class DemoPool:
 
     def plain_size(self, name: str) -> float:
         """Characters of demos in an ordinary few-shot prompt: what a run or two gives, and labelled rows."""
-        worked = {demo.row: size_of(demo.example) for demo in self.worked[name]}
-        labelled = [size_of(demo.example) for demo in self._from_labels(name, {})]
+        worked = {demo.row: demo.size for demo in self.worked[name]}
+        labelled = [demo.size for demo in self._from_labels(name, {})]
         from_labels = min(PLAIN_LABELLED, len(labelled)) * fmean(labelled or [0])
         return PLAIN_RUNS * sum(worked.values()) / max(len(self.passes), 1) + from_labels
 
@@ -123,7 +126,11 @@ class DemoPool:
             return any(tag in self.coverage.labels and tag not in row.tags for tag in tags_of(outputs, dict(row.tags)))
 
         # Sorted, because parallel branches finish in any order.
-        calls = {repr((inputs, outputs)): (inputs, outputs) for called, inputs, outputs in run.trace if called == name}
+        calls = {
+            json.dumps(plain([inputs, outputs])): (inputs, outputs)
+            for called, inputs, outputs in run.trace
+            if called == name
+        }
         steps = [calls[key] for key in sorted(calls)]
         return [step for step in steps if agrees(step[1])] or [s for s in steps if not gives_another_label(s[1])]
 

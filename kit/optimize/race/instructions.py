@@ -1,28 +1,20 @@
 """New instructions from a reflection model. It reads training runs only, so validation stays a fair judge."""
 
+from typing import Any
+
 import dspy
 
 from kit.evaluation.rows import Row
 from kit.models.failures import classify
+from kit.optimize.media import Media, with_placeholders
 from kit.optimize.race.demo_pool import DemoPool
+from kit.optimize.reflection import SHORT, THOROUGH, reword
+from kit.values import digest
 
-STYLES = ("Short: only what the runs show to be missing.", "Thorough: spell out every rule, format and label.")
+STYLES = (SHORT, THOROUGH)
 RUNS_SHOWN = 10
 FAILURES_SHOWN = 7
 LONGEST_VALUE = 600
-
-
-class Reword(dspy.Signature):
-    """Write better instructions for one step of a program, having read how it did on some examples.
-
-    Keep what the current instructions require. State general rules, and do not quote the examples' answers.
-    """
-
-    current_instructions: str = dspy.InputField()
-    step_fields: str = dspy.InputField()
-    runs: str = dspy.InputField()
-    style: str = dspy.InputField()
-    new_instructions: str = dspy.OutputField()
 
 
 def propose_instructions(
@@ -35,38 +27,42 @@ def propose_instructions(
             continue
         signature = predictor.signature
         about = {"current_instructions": signature.instructions, "step_fields": signature.signature}
+        media: list[Media] = []
+        runs = _describe_runs(name, pool, media)
         for wording, style in zip(wordings, STYLES, strict=True):
             try:
-                with dspy.context(lm=lm):
-                    reply = dspy.Predict(Reword)(**about, runs=_describe_runs(name, pool), style=style)
+                text = reword(lm, media, **about, runs=runs, style=style)
             except Exception as error:
                 if classify(error) != "row":
                     raise
                 notes.append(f"The reflection model gave no usable instructions for {name} ({type(error).__name__}).")
                 break
-            if (text := (reply.new_instructions or "").strip()) != signature.instructions:
+            if text != signature.instructions:
                 wording[name] = text
     return wordings
 
 
-def _describe_runs(name: str, pool: DemoPool) -> str:
+def _describe_runs(name: str, pool: DemoPool, media: list[Media]) -> str:
     runs = [run for _, run in pool.runs if run.status != "ok" or any(called == name for called, _, _ in run.trace)]
     runs.sort(key=lambda run: run.score)
     shown = runs[:FAILURES_SHOWN] + runs[FAILURES_SHOWN:][FAILURES_SHOWN - RUNS_SHOWN :]
-    return "\n\n".join(_describe(name, run) for run in shown)
+    return "\n\n".join(_describe(name, run, media) for run in shown)
 
 
-def _describe(name: str, run: Row) -> str:
-    steps = sorted(f"{_clip(inputs)} -> {_clip(outputs)}" for called, inputs, outputs in run.trace if called == name)
+def _describe(name: str, run: Row, media: list[Media]) -> str:
+    def clip(value: Any) -> str:
+        return str(with_placeholders(value, media))[:LONGEST_VALUE]
+
+    def line(fields: Any) -> str:
+        return "; ".join(f"{field} = {clip(value)}" for field, value in fields.items())
+
+    # Sorted, because parallel branches finish in any order.
+    steps = sorted(((inputs, outputs) for called, inputs, outputs in run.trace if called == name), key=digest)
     parts = {
-        "Program input": _clip(run.example.inputs().toDict()),
-        "This step": "\n".join(steps),
-        "Expected of the program": _clip(run.example.labels().toDict()),
+        "Program input": line(run.example.inputs()),
+        "This step": "\n".join(f"{line(inputs)} -> {line(outputs)}" for inputs, outputs in steps),
+        "Expected of the program": line(run.example.labels()),
         "Score": f"{run.score:.2g}",
-        "Feedback": str(run.error or run.feedback or "")[:LONGEST_VALUE],
+        "Feedback": clip(run.error or run.feedback or ""),
     }
     return "\n".join(f"{title}: {text}" for title, text in parts.items() if text)
-
-
-def _clip(fields: dict[str, object]) -> str:
-    return "; ".join(f"{name} = {str(value)[:LONGEST_VALUE]}" for name, value in fields.items())

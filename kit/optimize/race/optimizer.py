@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,13 +15,15 @@ from kit.models.budget import BudgetExceeded
 from kit.optimize.labels import interleave
 from kit.optimize.race.allowance import Allowance
 from kit.optimize.race.bootstrapping import Bootstrapper, nothing_passed
-from kit.optimize.race.candidates import copy_of, with_prompts
+from kit.optimize.race.candidates import Candidate, copy_of, with_prompts
 from kit.optimize.race.demo_pool import DemoPool
 from kit.optimize.race.history import History
 from kit.optimize.race.instructions import propose_instructions
 from kit.optimize.race.proposals import Proposer
 from kit.optimize.race.selection import Selection
+from kit.optimize.reflection import is_hosted, task_lm
 from kit.optimize.splits import held_out_count, hold_out, input_key
+from kit.values import digest
 
 ROWS_A_ROOT = 30  # The allowance grows as the square root of the validation rows,
 MOST_PASSES = 4.3  # but never past so many passes over them.
@@ -31,10 +34,11 @@ WITH_INSTRUCTIONS = 1.25
 
 
 class Race(Teleprompter):
-    """Tunes the demos of any DSPy module, and its instructions too when given a `reflection_lm`.
+    """Tunes the demos of any DSPy module, and its instructions too with a `reflection_lm` or a hosted model.
 
     One pool of passing runs feeds every candidate. Candidates run the same validation rows a few at a time, and
-    further rows go to those most likely to overtake the leader. The uncompiled program competes and wins ties.
+    further rows go to those most likely to overtake the leader. The uncompiled program stays unless it is beaten
+    by more than luck.
 
     `threshold` is the least score that makes a run a demo; by default, a score over 0.5 and near the best seen.
     `teacher_lm` does the bootstrapping. `rows` replaces the default allowance of program runs.
@@ -73,7 +77,7 @@ class Race(Teleprompter):
         val_count = val_count or held_out_count(train_count)
         floor = max(FEWEST_ROWS, min(SMALL_RACE, MOST_PASSES_OF_FEW * val_count))
         rows = max(floor, min(ROWS_A_ROOT * math.sqrt(val_count), MOST_PASSES * val_count))
-        return round(rows * (WITH_INSTRUCTIONS if self.reflection_lm else 1))
+        return round(rows * (WITH_INSTRUCTIONS if self._writer() else 1))
 
     def compile(
         self,
@@ -89,16 +93,20 @@ class Race(Teleprompter):
             raise KitError("Race needs a dspy.Module that has a predictor. To tune a graph, call kit.compile.")
         rng = random.Random(self.seed)
         train, val = self._kept_apart(_checked("trainset", trainset), _checked("valset", valset or ()))
-        selection = None
+        selection = winner = None
         with halts_as_errors():
             try:
                 selection = self._prepare(student, teacher, train, val, rng)
-                selection.run()
+                winner = selection.run()
             except Halt as halt:
                 if not isinstance(halt.error, BudgetExceeded):
                     raise
                 self.stopped = halt.error
-        return self._conclude(student, selection)
+        return self._conclude(student, selection, winner)
+
+    def _writer(self) -> dspy.BaseLM | None:
+        """The model that writes instructions. A capable one gains more from them than from demos."""
+        return self.reflection_lm or (task_lm() if is_hosted(task_lm()) else None)
 
     def _prepare(
         self,
@@ -110,26 +118,30 @@ class Race(Teleprompter):
     ) -> Selection:
         runner = Runner(self.metric, workers=self.workers)
         planned = self.planned_rows(len(train), len(val))
+        writer = self._writer()
         pool = DemoPool(student, train, self.threshold, rng)
-        thorough = any(given is not None for given in (teacher, self.teacher_lm, self.reflection_lm))
+        thorough = any(given is not None for given in (teacher, self.teacher_lm, writer))
         Bootstrapper(pool, runner, teacher or student, self.teacher_lm).fill(planned, thorough=thorough)
         pool.fit_labelled_demos()
         if not pool.passes:
             self.notes.append(nothing_passed([run for _, run in pool.runs]))
         elif bare := [name for name in pool.signatures if not pool.worked[name] and not pool.labelled[name]]:
             self.notes.append(f"No passing training run reached {', '.join(bare)}. Add rows that do, to give it demos.")
-        wordings = propose_instructions(student, pool, self.reflection_lm, self.notes) if self.reflection_lm else []
+        wordings = propose_instructions(student, pool, writer, self.notes) if writer else []
+        val = list({digest(example.inputs()): example for example in val}.values())  # A copy is no new evidence.
         rows = interleave(map(pool.coverage.describe, rng.sample(val, len(val))), lambda row: row.tags)
         return Selection(student, rows, runner, Proposer(pool, wordings, rng), Allowance(planned, student, pool))
 
-    def _conclude(self, student: dspy.Module, selection: Selection | None) -> dspy.Module:
+    def _conclude(self, student: dspy.Module, selection: Selection | None, winner: Candidate | None) -> dspy.Module:
         if self.stopped:
             raced = selection is not None and len(selection.candidates) > 1
             outcome = "this is the best candidate so far" if raced else "no candidate had been scored yet"
             self.notes.append(f"The budget ended the race early: {outcome}.")
         if selection is None or not selection.candidates:
             return copy_of(student)
-        winner = selection.winner()
+        winner = winner or selection.best_so_far()
+        if winner is selection.candidates[0]:
+            self.notes += _why_unchanged(selection.candidates)
         self.history, self.selection_score = History.of(selection.candidates, winner), winner.score
         return with_prompts(student, winner.prompts)
 
@@ -146,6 +158,16 @@ class Race(Teleprompter):
         if len(apart) < len(train):
             self.notes.append(f"Training rows that are also validation rows were left out: {len(train) - len(apart)}.")
         return apart, val
+
+
+def _why_unchanged(candidates: Sequence[Candidate]) -> list[str]:
+    rows = [row for candidate in candidates for row in candidate.rows]
+    if all(row.status != "ok" for row in rows):
+        [(error, _)] = Counter(row.error for row in rows).most_common(1)
+        return [f"Every validation run crashed, so nothing was changed. Mend this first: {error}"]
+    if any(candidate.lead_over(candidates[0]) > 0 for candidate in candidates):
+        return ["No candidate beat the uncompiled program by more than luck. More rows could show a small gain."]
+    return []
 
 
 def _checked(name: str, examples: Iterable[dspy.Example]) -> list[dspy.Example]:

@@ -53,6 +53,8 @@ class Proposer:
                 prompts[name] = Prompt(self._draw(name, *self._widened(name, *shape), used))
             drawn.append(prompts)
             yield _named(prompts)
+        if own := self._pool.has_own_demos:
+            yield _named({name: replace(prompt, drops_own_demos=name in own) for name, prompt in drawn[0].items()})
         for wording, base in zip(self._wordings, (drawn[0], self._uncompiled), strict=False):
             yield _named({name: replace(prompt, instructions=wording.get(name, "")) for name, prompt in base.items()})
 
@@ -61,10 +63,35 @@ class Proposer:
         self._learn_from(ranked)
         leader = ranked[0].prompts
         return [
-            Candidate(f"{name}: {prompt}" if len(leader) > 1 else str(prompt), {**leader, name: prompt})
+            _changed(leader, name, prompt)
             for name in leader
             for prompt in self._alternatives(name, ranked, model, missed)
         ]
+
+    def missing_demos(self, candidate: Candidate) -> list[str]:
+        """The predictors that lose the author's demos, or are left as they were though there are demos to give them."""
+        pool = self._pool
+        could_have = {name for name in pool.signatures if pool.worked[name] or pool.labelled[name]} - pool.has_own_demos
+        prompts = candidate.prompts.items()
+        return [
+            name for name, prompt in prompts if prompt.drops_own_demos or (prompt == Prompt() and name in could_have)
+        ]
+
+    def with_demos(self, candidate: Candidate, name: str, ranked: Sequence[Candidate]) -> Candidate:
+        """The candidate with the author's demos back at one predictor, or else with the best that were tried there."""
+        prompt = candidate.prompts[name]
+        if prompt.drops_own_demos:
+            return _changed(candidate.prompts, name, replace(prompt, drops_own_demos=False))
+        tried = (other.prompts[name].demos for other in ranked)
+        return _changed(candidate.prompts, name, Prompt(next(filter(None, tried), ()) or self._first_draw(name)))
+
+    def unused_rows(self, candidates: Sequence[Candidate]) -> list[Demo]:
+        """The training rows that are in none of these prompts, those that bootstrapping never ran first."""
+        prompts = [prompt for candidate in candidates for prompt in candidate.prompts.values()]
+        used, ran = {demo.row for prompt in prompts for demo in prompt.demos}, {row.row for row, _ in self._pool.runs}
+        if any(prompt.instructions for prompt in prompts):
+            used |= ran
+        return sorted((row for row in self._pool.rows if row.row not in used), key=lambda row: row.row in ran)
 
     def _learn_from(self, candidates: Sequence[Candidate]) -> None:
         """From the runs that had demos. Without any, a model leans in quite other ways."""
@@ -83,11 +110,20 @@ class Proposer:
             if not self._pool.labels_suffice(name):
                 shape = self._widened(name, *FIRST_SHAPES[0][1])
             yield replace(prompt, demos=self._draw(name, *shape, {d: FULL_TRUST * w for d, w in worth.items()}))
-        yield replace(prompt, demos=())
+            yield replace(prompt, demos=())
+        else:
+            yield replace(prompt, demos=self._first_draw(name))
+        if name in self._pool.has_own_demos:
+            yield replace(prompt, drops_own_demos=not prompt.drops_own_demos)
         for wording in ({}, *self._wordings):
             yield replace(prompt, instructions=wording.get(name, ""))
         for runner_up in ranked[1 : 1 + RUNNERS_UP]:
             yield replace(prompt, demos=runner_up.prompts[name].demos)
+
+    def _first_draw(self, name: str) -> tuple[Demo, ...]:
+        labelled_shape, worked_shape = FIRST_SHAPES[0]
+        shape = labelled_shape if self._pool.labels_suffice(name) else worked_shape
+        return self._draw(name, *self._widened(name, *shape), {})
 
     def _widened(self, name: str, worked: int, total: int) -> tuple[int, int]:
         """Make room for every label. With many labels the small shapes stay small, in case long prompts overflow."""
@@ -113,6 +149,10 @@ class Proposer:
         self._rng.shuffle(demos)
         # Spread out, because a model also leans to whatever the last few demos show.
         return tuple(interleave(demos, lambda demo: pool.coverage.rows[demo.row].tags))
+
+
+def _changed(prompts: dict[str, Prompt], name: str, prompt: Prompt) -> Candidate:
+    return Candidate(f"{name}: {prompt}" if len(prompts) > 1 else str(prompt), {**prompts, name: prompt})
 
 
 def _named(prompts: dict[str, Prompt]) -> Candidate:

@@ -112,7 +112,7 @@ def _kernels(prompts: Sequence[Prompt]) -> tuple[np.ndarray, np.ndarray]:
     holds = np.array([[demo in demos for demos in sets] for demo in frozenset().union(*sets)], float)
     holds = holds.reshape(-1, len(sets))
     overlap = holds.T @ holds / np.sqrt(np.outer(counts, counts)).clip(min=1)
-    same, same_instructions = _equal(prompts), _equal([prompt.instructions for prompt in prompts])
+    same, same_instructions = _equal(prompts), _equal([(p.instructions, p.drops_own_demos) for p in prompts])
     both_have_demos = _equal([bool(demos) for demos in sets])
     doublings = np.log2(1 + counts)
     same_kinds = _equal([frozenset(demo.worked for demo in demos) for demos in sets])

@@ -1,13 +1,15 @@
-"""The race itself: rounds of a few rows each, spent on the candidates most likely to overtake the leader."""
+"""The race itself: rounds of a few rows each for the likeliest candidates, then a check of the leader."""
 
 from collections.abc import Sequence
 
 import dspy
 
+from kit.evaluation.rows import Row
 from kit.evaluation.runner import Runner
 from kit.optimize.race.allowance import Allowance
 from kit.optimize.race.candidates import Candidate, with_prompts
 from kit.optimize.race.coverage import Demo
+from kit.optimize.race.evidence import ROWS_FOR_A_TIE, is_settled, shows_gain
 from kit.optimize.race.proposals import Proposer
 from kit.optimize.race.score_model import ScoreModel
 
@@ -15,11 +17,13 @@ SMALLEST_BATCH = 6
 BATCHES = 30  # In a whole allowance.
 CHALLENGERS_A_ROUND = 2
 HORIZON = 2  # The batches over which a challenger's expected gain is judged.
-LAST_ENTRY = 0.2  # With less of the allowance left, a newcomer could not prove itself.
-EARLIEST_FINISH = 0.7
 AGREEMENT = 0.03
-ROWS_FOR_A_TIE = 80  # On few rows, two candidates may tie only because all are easy or all hard.
 CHEAPER = 0.8
+# Shares of the allowance.
+EARLIEST_FINISH = 0.7
+FIRST_CHECK = 0.3
+LAST_ENTRY = 0.2  # With less left, a newcomer could not prove itself.
+OVERRUN = 0.3  # For a check that is still open when the allowance is spent.
 
 
 class Selection:
@@ -32,19 +36,38 @@ class Selection:
         self._batch = max(SMALLEST_BATCH, min(allowance.rows // BATCHES, len(rows) // 4))
         self._round = 1
 
-    def run(self) -> None:
-        for candidate in self._proposer.first_candidates(self.candidates):
+    def run(self) -> Candidate:
+        """The winner: the leader, if it beats the uncompiled program by more than luck."""
+        entrants = self._proposer.first_candidates(self.candidates)
+        uncompiled = next(entrants)
+        while all(score == 1 for score in uncompiled.scores):
+            if len(uncompiled.rows) >= min(len(self._rows), ROWS_FOR_A_TIE):
+                return uncompiled  # There is nothing to gain.
+            self._advance(uncompiled)
+        for candidate in entrants:
             if self._unseen([candidate]) and (len(self.candidates) < 2 or self._allowance.left > 0):
                 self._advance(candidate)
-        while self._allowance.left > 0 and self._run_round():
-            pass
-        self._settle_tie()
 
-    def winner(self) -> Candidate:
-        """The leader, unless the uncompiled program or a cheaper prompt did as well on the same rows."""
-        leader = self._ranked(ScoreModel(self.candidates))[0]
-        equals = (c for c in self._not_behind(leader) if c is self.candidates[0] or len(c.rows) >= len(leader.rows))
-        return next(equals, leader)
+        # The first check comes early so that the allowance pays for it. What it leaves goes to more rounds.
+        early = self._race_until(FIRST_CHECK)
+        tuning_helps = self._beats(early, uncompiled)
+        leader = self._race_until(0)
+        if tuning_helps:
+            finalists = (self._cheapest_equal(leader), leader)
+            return self._with_demos_restored(next((c for c in finalists if c.lead_over(uncompiled) > 0), early))
+        return self._with_demos_restored(leader) if self._beats(leader, uncompiled) else uncompiled
+
+    def best_so_far(self) -> Candidate:
+        """The winner of a race that was cut short, from the scores in hand."""
+        uncompiled = self.candidates[0]
+        ranked = self._ranked(ScoreModel(self.candidates))
+        complete = (candidate for candidate in ranked if not self._proposer.missing_demos(candidate))
+        return next((candidate for candidate in complete if shows_gain(candidate.all_gaps_to(uncompiled))), uncompiled)
+
+    def _race_until(self, share_left: float) -> Candidate:
+        while self._allowance.left > share_left * self._allowance.rows and self._run_round():
+            pass
+        return self._ranked(ScoreModel(self.candidates))[0]
 
     def _run_round(self) -> bool:
         model = ScoreModel(self.candidates)
@@ -54,12 +77,10 @@ class Selection:
         if not challengers or (share_left < EARLIEST_FINISH and self._all_agree_with(leader)):
             return False
         if share_left > LAST_ENTRY:
-            missed = [self._rows[at] for at, row in enumerate(leader.rows) if row.score < leader.score]
+            missed = [self._rows[at] for at, score in enumerate(leader.scores) if score < leader.score]
             challengers += self._unseen(self._proposer.variations(ranked, model, missed))
             model = ScoreModel([leader, *challengers])
-        challengers = [
-            challenger for challenger in challengers if min(len(challenger.rows), len(leader.rows)) < len(self._rows)
-        ]
+        challengers = [c for c in challengers if min(len(c.rows), len(leader.rows)) < len(self._rows)]
         challengers.sort(key=lambda challenger: -model.expected_gain(challenger, leader, HORIZON * self._batch))
         self._round += 1
         for challenger in challengers[:CHALLENGERS_A_ROUND]:
@@ -71,37 +92,63 @@ class Selection:
 
     def _all_agree_with(self, leader: Candidate) -> bool:
         """Whether the tuned candidates score so alike, row by row, that choosing among them could gain little."""
-        gaps = [
-            gap for candidate in self.candidates[1:] if candidate is not leader for gap in leader.gaps_to(candidate)
-        ]
+        gaps = [gap for other in self.candidates[1:] if other is not leader for gap in leader.gaps_to(other)]
         return sum(map(abs, gaps)) + 1 < AGREEMENT * len(gaps)
 
-    def _settle_tie(self) -> None:
-        """Run the uncompiled program, then each cheaper prompt, beside the leader until it falls behind or holds."""
-        leader = self._ranked(ScoreModel(self.candidates))[0]
+    def _cheapest_equal(self, leader: Candidate) -> Candidate:
+        """Run each shorter prompt beside the leader until it falls behind or holds. Leaving demos out wins no tie."""
+        size, missing = self._allowance.size, self._proposer.missing_demos
+        cheaper = [c for c in self.candidates[1:] if size(c) < CHEAPER * size(leader) and not missing(c)]
         self._round += 1
-        for candidate in self._not_behind(leader):
+        for candidate in sorted(cheaper, key=size):
             while leader.lead_over(candidate) <= 0:
-                if not self._test_tie(candidate, leader):
-                    return
+                if len(candidate.rows) < len(leader.rows):
+                    if self._allowance.left < -self._batch:
+                        break
+                    self._advance(candidate)
+                elif len(leader.rows) < ROWS_FOR_A_TIE and self._can_run(leader):
+                    self._advance(leader)
+                else:
+                    return candidate
+        return leader
 
-    def _test_tie(self, candidate: Candidate, leader: Candidate) -> bool:
-        """Run one more batch, or return False if the tie must stand."""
-        if len(candidate.rows) < len(leader.rows):
-            if candidate is not self.candidates[0] and self._allowance.left < -self._batch:
-                return False
-            self._advance(candidate)
-        elif candidate is not leader and len(leader.rows) < ROWS_FOR_A_TIE and self._can_run(leader):
-            self._advance(leader)
-        else:
+    def _with_demos_restored(self, winner: Candidate) -> Candidate:
+        """A winner drops the author's demos, or leaves a predictor with none, only if that beats having them."""
+        uncompiled = self.candidates[0]
+        for name in [] if winner is uncompiled else self._proposer.missing_demos(winner):
+            twin = self._proposer.with_demos(winner, name, self._ranked(ScoreModel(self.candidates)))
+            twin = next((known for known in self.candidates if known.prompts == twin.prompts), twin)
+            if self._beats(winner, twin, floor=min(self._allowance.left, 0)):
+                continue
+            if twin is uncompiled or sum(twin.all_gaps_to(uncompiled)) > 0:
+                winner = twin
+        return winner
+
+    def _beats(self, one: Candidate, other: Candidate, floor: float = 0) -> bool:
+        """Run the two on the same rows until the result is settled, or the rows or the allowance run out."""
+        if one is other:
             return False
-        return True
+        self._round += 1
+        if not other.rows:
+            self._advance(other)
+        floor -= OVERRUN * self._allowance.rows
+        while not is_settled(one.all_gaps_to(other)) and self._allowance.left > floor:
+            behind = min(one, other, key=lambda candidate: len(candidate.rows))
+            if len(behind.rows) < len(self._rows):
+                self._advance(behind)
+            elif not self._run_training_rows(one, other):
+                break
+        return shows_gain(one.all_gaps_to(other))
 
-    def _not_behind(self, leader: Candidate) -> list[Candidate]:
-        uncompiled, *others = self.candidates
-        size = self._allowance.size
-        cheaper = sorted((candidate for candidate in others if size(candidate) < CHEAPER * size(leader)), key=size)
-        return [candidate for candidate in (uncompiled, *cheaper) if leader.lead_over(candidate) <= 0]
+    def _run_training_rows(self, *pair: Candidate) -> bool:
+        """Once the validation rows are used up, a batch of training rows that neither prompt was made from."""
+        unused = self._proposer.unused_rows(pair)
+        batch = [row for row in unused if any(row not in c.training_scores for c in pair)][: self._batch]
+        for candidate in pair:
+            if new := [row for row in batch if row not in candidate.training_scores]:
+                scores = [result.score for result in self._run(candidate, new)]
+                candidate.training_scores.update(zip(new, scores, strict=True))
+        return bool(batch)
 
     def _ranked(self, model: ScoreModel) -> list[Candidate]:
         return sorted(self.candidates, key=model.estimate, reverse=True)
@@ -114,14 +161,19 @@ class Selection:
         return [c for c in candidates if known.setdefault(tuple(c.prompts.values()), c) is c]
 
     def _advance(self, candidate: Candidate) -> None:
-        """Run one candidate's next rows together: they share a prefix, and no call is in flight twice."""
-        examples = [row.example for row in self._rows[len(candidate.rows) : len(candidate.rows) + self._batch]]
+        """Run a candidate's next batch of validation rows."""
         if self.candidates and not candidate.rows:
             candidate.name = f"#{len(self.candidates)} {candidate.name}"
-        rows = self._runner.run(with_prompts(self._student, candidate.prompts), examples, label=candidate.name)
+        rows = self._run(candidate, self._rows[len(candidate.rows) : len(candidate.rows) + self._batch])
         if not candidate.rows:
             self.candidates.append(candidate)
         candidate.rows += rows
         candidate.scores += [row.score for row in rows]
         candidate.progress.append((self._round, len(candidate.rows), candidate.score))
+
+    def _run(self, candidate: Candidate, batch: Sequence[Demo]) -> list[Row]:
+        """One candidate's rows run together: they share a prefix, and no call is in flight twice."""
+        program = with_prompts(self._student, candidate.prompts)
+        rows = self._runner.run(program, [row.example for row in batch], label=candidate.name)
         self._allowance.charge(candidate, rows)
+        return rows
