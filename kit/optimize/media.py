@@ -83,7 +83,7 @@ def _replaced(value: Any, placeholder: Callable[[Media], str]) -> Any:
     elif isinstance(value, Mapping | dspy.Example):
         parts = dict(value.items())
     elif isinstance(value, BaseModel):
-        parts = dict(value)
+        parts = vars(value) | (value.model_extra or {})
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:

@@ -1,6 +1,6 @@
 """Asking a model for better instructions, and which model to ask."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dspy
@@ -8,6 +8,7 @@ from langchain_core.language_models import BaseChatModel
 
 from kit import context
 from kit.models.failures import classify
+from kit.models.retries import with_retries
 from kit.optimize.media import Media, uri_of
 
 MOST_ATTACHMENTS = 20
@@ -35,14 +36,11 @@ def reword(lm: dspy.BaseLM, media: Sequence[Media], **fields: str) -> str:
         if readable:
             field = dspy.InputField(desc="The images, audio and files in the runs, by number.")
             try:
-                reply = dspy.Predict(Reword.append("attachments", field, dict[str, Any]))(
-                    **fields, attachments=readable
-                )
-                return str(reply.new_instructions or "").strip()
+                return _ask(Reword.append("attachments", field, dict[str, Any]), fields | {"attachments": readable})
             except Exception as error:  # A model that reads only text can still learn from the feedback.
                 if classify(error) == "outage":
                     raise
-        return str(dspy.Predict(Reword)(**fields).new_instructions or "").strip()
+        return _ask(Reword, fields)
 
 
 def task_lm() -> dspy.BaseLM | None:
@@ -55,6 +53,10 @@ def is_hosted(lm: Any) -> bool:
     if isinstance(chat_model := getattr(engine, "model", None), BaseChatModel):
         return not type(chat_model).__module__.startswith(("kit.", "langchain_core."))
     return isinstance(engine, str)
+
+
+def _ask(signature: type[dspy.Signature], inputs: Mapping[str, Any]) -> str:
+    return str(with_retries(lambda: dspy.Predict(signature)(**inputs)).new_instructions or "").strip()
 
 
 def _is_readable(item: Media) -> bool:

@@ -58,7 +58,10 @@ def test_media_cost_their_price_and_stay_out_of_the_text(form):
     assert 200 < prompt_length(FORMS[form]) < 3000
 
 
-@pytest.mark.parametrize("value", ["text", 3, ["a", {"type": "image"}], {"type": "file", "name": "x"}, Page("a")])
+@pytest.mark.parametrize(
+    "value",
+    ["text", 3, ["a", {"type": "image"}], {"type": "file", "name": "x"}, Page("a"), dspy.Reasoning(content="So.")],
+)
 def test_other_values_are_left_as_they_are(value):
     assert with_placeholders(value, []) is value and prompt_length(value) == len(str(value)) and not media_in(value)
 
