@@ -7,6 +7,7 @@ import json
 import re
 import types
 import typing
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -48,7 +49,8 @@ def written_value(text: str) -> Any:
         return json.loads(text)
     if text.lstrip().startswith(("[", "{", "(")):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(text.strip())
+            if isinstance(value := ast.literal_eval(text.strip()), list | tuple | set | dict):
+                return value
     return text
 
 
@@ -123,8 +125,11 @@ def _scalar(option: Any, text: str) -> Any:
         if matches:
             return matches[0]
     elif option in (bool, int, float):
-        if not (option is int and _ambiguous(text)):
-            return _PLAIN[option].validate_python(text.replace("\N{MINUS SIGN}", "-"))
+        return _PLAIN[option].validate_python(_plain_number(text, whole=option is int))
+    elif option is Decimal:
+        return _plain_number(text, whole=False)
+    elif _is(option, datetime.date) and (day := _iso_date(text)):
+        return day
     # Pydantic would take 20250131, or a spreadsheet's day number, for seconds since 1970.
     elif _is(option, _SCALARS) and not (_is(option, _TIMES[:2]) and re.fullmatch(r"[-\d]\d*\.?\d*", text)):
         return text
@@ -134,9 +139,23 @@ def _scalar(option: Any, text: str) -> Any:
 _PLAIN: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (bool, int, float)}
 
 
-def _ambiguous(text: str) -> bool:
-    """1.000 is one in some countries and a thousand in others."""
-    return bool(re.fullmatch(r"[-+]?[1-9]\d{0,2}\.000", text))
+def _plain_number(text: str, *, whole: bool) -> str:
+    """A number without a spreadsheet's formatting. 1,250 and 1.000 mean different numbers in different countries."""
+    text = re.sub(r"[\uff01-\uff5e\s]", lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
+    text = re.sub(r"[$€£¥₹]", "", text.replace("\N{MINUS SIGN}", "-")).strip()
+    text = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}" + (r"\.000" if whole else r",\d{3}"), text):
+        raise ValueError(text)
+    grouped = re.fullmatch(r"[-+]?[1-9]\d{0,2}(?:[, ']\d{3})+(?:\.\d+)?", text)
+    return re.sub("[, ']", "", text) if grouped else text
+
+
+def _iso_date(text: str) -> str | None:
+    """Only from forms in which the day cannot be taken for the month."""
+    for form in ("%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"):
+        with suppress(ValueError):
+            return datetime.datetime.strptime(text, form).date().isoformat()
+    return None
 
 
 def _options(annotation: Any) -> Iterable[Any]:

@@ -80,8 +80,10 @@ def read_report(source: Report | str | Path) -> Report:
     else:
         content = tracking.read_artifact(str(source), ARTIFACT).encode()
         recorded = parse_versioned(content, f"Run {source}", RecordedReport, "kit-report", VERSION)
-    rows = [row.row() for row in recorded.rows]
-    usage = Usage.from_dict(recorded.usage)
+    try:
+        rows, usage = [row.row() for row in recorded.rows], Usage.from_dict(recorded.usage)
+    except (KeyError, TypeError, ValueError) as error:
+        raise KitError(f"{source} has a damaged record of usage ({error!r}). Restore it, or make it again.") from error
     stopped = KitError(recorded.stopped) if recorded.stopped else None
     return Report(rows, recorded.planned, usage, stopped, recorded.notes, recorded.run_id, recorded.judges)
 

@@ -51,6 +51,13 @@ def test_rows_that_differ_only_in_a_masked_secret_stay_apart_once_saved():
     assert read_report("report.json").score == live.score == pytest.approx(2 / 3)
 
 
+def test_a_report_with_damaged_usage_is_refused_by_name():
+    saved = (Path(__file__).parents[1] / "stored/report-1.json").read_text()
+    Path("report.json").write_text(saved.replace('"model"', '"edited"'))
+    with pytest.raises(kit.KitError, match=r"report\.json has a damaged"):
+        read_report("report.json")
+
+
 def test_runs_with_different_judges_are_not_compared():
     report([("q", 1)], judges=["openai/big"]).save("before.json")
     assert kit.compare("before.json", report([("q", 1)], judges=["openai/big"])).difference == 0

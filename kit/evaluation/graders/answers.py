@@ -1,5 +1,6 @@
 """Graders that compare what a run produced with a label."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from enum import Enum
@@ -54,7 +55,8 @@ def numeric(
     def label(example: Any) -> Quantity:
         found = quantities(stated(example))
         # Where one label is 1,5, another that reads 1,500 would silently be taken a thousand times too large.
-        if len(found) != 1 or found[0].value is None or found[0].decimal_comma:
+        bracketed = re.fullmatch(r"\([\d.]+\)", str(stated(example)).strip())  # Negative, but only in accounts.
+        if len(found) != 1 or found[0].value is None or found[0].decimal_comma or bracketed:
             mend = "Write one number, like 1234.5 or 1,234.5, or grade it with exact_match."
             raise MetricError(f"The label {stated(example)!r:.80} has no clear number. {mend}")
         return found[0]

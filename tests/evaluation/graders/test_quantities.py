@@ -68,7 +68,7 @@ def test_part_of_a_quantity_is_not_the_quantity(label, answer):
 
 
 @pytest.mark.parametrize(
-    "label", ["10:30", "3-5", "3 or 4", "2025-01-31", "1.2.3", "2 + 3 = 5", "<5", "", None, [1, 2]]
+    "label", ["10:30", "3-5", "3 or 4", "2025-01-31", "1.2.3", "2 + 3 = 5", "<5", "(5)", "", None, [1, 2]]
 )
 def test_a_label_that_is_not_one_number_is_refused(label):
     with pytest.raises(MetricError, match="no clear number"):
