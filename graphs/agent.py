@@ -20,6 +20,7 @@ from programs.agent import actor, submit, transcript
 
 class State(TypedDict, total=False):
     request: str
+    earlier: list[dict[str, Any]]  # Steps taken for this request before the run began, as by a planner's last plan.
     calls: dspy.ToolCalls
     steps: list[dict[str, Any]]
     turns: int
@@ -27,16 +28,27 @@ class State(TypedDict, total=False):
     status: str
 
 
+def _failed(step: dict[str, Any]) -> bool:
+    return isinstance(step["result"], dict) and "error" in step["result"]
+
+
 def build(tools: Sequence[Tool], *, max_turns: int = 6, checkpointer: Any = None) -> CompiledStateGraph:
     offered = [*tools, submit]
     act = actor(offered)
+    effects = {tool.name for tool in tools if tool.spec.once}
 
     def model(state: State) -> State:
         calls = act(request=state["request"], steps=transcript(state["steps"])).calls
         return {"calls": calls, "turns": state["turns"] + 1}
 
     def use_tools(state: State) -> State:
-        taken = run_tools(offered, state["calls"])
+        # A model that asks for an effect again gets the first result.
+        before = [*state.get("earlier", ()), *state["steps"]]
+        done = [step for step in before if step["tool"] in effects and not _failed(step)]
+        taken = []
+        for call in dspy.ToolCalls.model_validate(state["calls"]).tool_calls:
+            same = [step for step in done if (step["tool"], step["args"]) == (call.name, call.args)]
+            taken += same[:1] or run_tools(offered, [{"name": call.name, "args": call.args}])
         steps = state["steps"] + taken
         for step in taken:
             if step["tool"] == "submit" and isinstance(step["result"], str):  # A refused call's result is a dict.

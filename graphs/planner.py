@@ -25,6 +25,8 @@ class State(TypedDict, total=False):
     plan: list[str]
     plans: int
     results: list[str]
+    steps: list[dict[str, Any]]  # Every tool call so far.
+    earlier: list[dict[str, Any]]  # Those of earlier plans, whose effects a new plan must not repeat.
     complete: bool
     review: str
     answer: float | None
@@ -37,13 +39,23 @@ def build(tools: Sequence[Tool], *, turns_a_step: int = 3, checkpointer: Any = N
 
     def plan(state: State) -> State:
         steps = planner(question=state["question"], review=state["review"]).plan[:MAX_STEPS]
-        return {"plan": steps, "plans": state["plans"] + 1, "results": [], "status": RUNNING if steps else "no plan"}
+        status = RUNNING if steps else "no plan"
+        return {
+            "plan": steps,
+            "plans": state["plans"] + 1,
+            "results": [],
+            "earlier": state.get("steps", []),
+            "status": status,
+        }
 
     def execute(state: State) -> State:
         step = state["plan"][len(state["results"])]
-        done = worker.invoke({"request": "\n".join([*state["results"], step])})
+        done = worker.invoke({"request": "\n".join([*state["results"], step]), "earlier": state.get("earlier", [])})
         result = done["answer"] if done["status"] == "done" else f"{done['status']}; {transcript(done['steps'][-1:])}"
-        return {"results": [*state["results"], f"{step} Result: {result}"]}
+        return {
+            "results": [*state["results"], f"{step} Result: {result}"],
+            "steps": state.get("steps", []) + done["steps"],
+        }
 
     def review(state: State) -> State:
         verdict = reviewer(question=state["question"], results=state["results"])
@@ -61,7 +73,8 @@ def build(tools: Sequence[Tool], *, turns_a_step: int = 3, checkpointer: Any = N
             return END
         return "finalize" if state["complete"] or state["plans"] > MAX_REPLANS else "plan"
 
-    builder = StateGraph(State).add_node("begin", lambda state: {"plans": 0, "review": "none", "answer": None})
+    builder = StateGraph(State)
+    builder.add_node("begin", lambda state: {"plans": 0, "review": "none", "answer": None, "steps": []})
     builder.add_node("plan", guarded(plan)).add_node(execute)
     builder.add_node("review", guarded(review)).add_node("finalize", guarded(finalize))
     builder.add_edge(START, "begin").add_edge("begin", "plan").add_edge("finalize", END)

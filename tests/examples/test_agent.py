@@ -52,6 +52,11 @@ def test_each_request_on_a_thread_starts_afresh_and_transfers_from_the_context_s
     assert gems(World("world.db")) == [4, 16]
 
 
+def test_a_transfer_asked_for_again_in_a_later_turn_happens_once(play, world):
+    first, again, _ = play([GIVE, GIVE, SUBMIT])["steps"]
+    assert first == again and gems(world) == [8, 12]
+
+
 @pytest.mark.parametrize(
     "change", [{"sender": "Smith"}, {"count": 11}, {"count": -2}, {"recipient": "Nobody"}, {"item": "hats"}]
 )

@@ -122,6 +122,13 @@ def test_the_planner_replans_twice_with_the_review_and_bounds_each_step():
     assert state["results"][0] == "First. Result: out of turns; calculate(4 * 6) returned: 24"
 
 
+def test_a_new_plan_does_not_repeat_an_earlier_plans_effects():
+    acted = []
+    effect = kit.tool(lambda expression: acted.append(expression) or 24, name="calculate", once=True)
+    state, _ = run(planner.build([effect], checkpointer=InMemorySaver()), planning(complete=False))
+    assert (state["plans"], len(acted)) == (3, 2)  # Once for each step of the first plan.
+
+
 @pytest.mark.parametrize(("length", "status", "steps"), [(0, "no plan", 0), (9, "done", 4)])
 def test_a_plan_that_is_empty_or_too_long(length, status, steps):
     state, _ = run(planner.build([calculate]), lambda inputs: planning(True)(inputs) | {"plan": ["Add."] * length})
