@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Protocol, TypeVar, get_origin
 
-import jsonschema
 import pydantic
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import InjectedToolArg
@@ -12,10 +11,10 @@ from langgraph.config import get_config
 from langgraph.prebuilt import ToolRuntime
 from langgraph.runtime import get_runtime
 from pydantic.json_schema import GenerateJsonSchema
-from referencing import Registry
 
 from kit.errors import KitError
 from kit.private.langgraph.tasks import current_task
+from kit.runtime import schemas
 from kit.runtime.tools.values import jsonable
 
 T = TypeVar("T")
@@ -41,12 +40,10 @@ class SchemaArguments:
 
     def __init__(self, schema: dict[str, Any]) -> None:
         self.schema = {"properties": {}, **schema}
-        # An empty registry, or a `$ref` in the schema could make the validator fetch a URL.
-        self._validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
 
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
         values = jsonable(given)
-        if problems := [f"{error.json_path}: {error.message}" for error in self._validator.iter_errors(values)]:
+        if problems := schemas.problems(self.schema, values):
             raise InvalidArguments("; ".join(problems))
         return values
 

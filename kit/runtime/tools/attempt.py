@@ -13,8 +13,8 @@ from typing import Any
 from kit import context
 from kit.errors import KitError
 from kit.private.langgraph.tasks import Task, current_task
-from kit.runtime.ledger import Records, records_of
-from kit.runtime.tools.anchor import anchor
+from kit.runtime.intents import intent_key
+from kit.runtime.records import Records, records_of
 from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.running import inside_call, running_call
 from kit.runtime.tools.siblings import Siblings
@@ -31,7 +31,6 @@ class _Memory:
         self.unwritten: dict[str, Callable[[], dict[str, Any]]] = {}
         self.siblings: dict[str, Siblings] = {}
         self.writing = threading.Lock()
-        self.anchor = ""
         self.paused = False
 
 
@@ -77,8 +76,7 @@ class Attempt:
                 del self._memory.unwritten[key]
 
     def effect_key(self, name: str) -> str:
-        self._memory.anchor = self._memory.anchor or anchor(self.task, self.records)
-        return digest(self._memory.anchor, name)
+        return intent_key(self.task, self.records, name)
 
     def unpack(self, entry: dict[str, Any]) -> Any:
         self.task.skip(entry["used"])

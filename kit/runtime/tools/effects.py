@@ -23,7 +23,7 @@ from langgraph.types import Interrupt
 from kit.errors import KitError
 from kit.redaction import redact_value
 from kit.runtime.answers import APPROVAL, UNKNOWN_EFFECT, check_answer, is_refusal
-from kit.runtime.ledger import records_of
+from kit.runtime.records import ANSWERED, records_of
 from kit.runtime.tools.arguments import InvalidArguments
 from kit.runtime.tools.attempt import FORMAT, Attempt, pack, readable
 from kit.runtime.tools.failures import failure
@@ -112,6 +112,7 @@ class Effect:
         if request["id"] not in answers:
             self._pause(request)
         check_answer(request["kind"], answers[request["id"]])
+        self._attempt.records.claim(self._attempt.task.thread_id, ANSWERED + request["id"], True)
         return answers[request["id"]]
 
     def _pause(self, request: dict[str, Any]) -> NoReturn:

@@ -10,7 +10,7 @@ from kit.errors import KitError
 from kit.models import hooks
 from kit.private.dspy import tools as dspy_tools
 from kit.private.langchain.exchange import ChatExchange
-from kit.private.langgraph import tasks as langgraph_tasks
+from kit.runtime import resuming
 from kit.runtime.tools import predictions, react
 from kit.runtime.tools.wrapper import Tool
 
@@ -52,7 +52,7 @@ def _function_of(wrapped: BaseTool) -> Callable[..., Any]:
 
 @cache
 def _install_hooks() -> None:
-    langgraph_tasks.install()
+    resuming.install()
     dspy_tools.describe_tools(react.describe)
     dspy_tools.wrap_react_calls(react.around_call)
     dspy_tools.wrap_adapters(predictions.journalled)

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from langchain_core.messages.tool import ToolOutputMixin
 
 from kit.private.langgraph.tasks import current_task
-from kit.runtime.ledger import records_of
+from kit.runtime.records import records_of
 from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.values import as_text, digest
 

@@ -11,7 +11,8 @@ from langgraph.types import Command, RetryPolicy, Send
 import kit
 from kit.context import RunningRow, using
 from kit.errors import Halt
-from kit.runtime.tools import ToolError, anchor, effect_key, settle, unknown_effects
+from kit.runtime import intents
+from kit.runtime.tools import ToolError, effect_key, settle, unknown_effects
 
 ANN = ("send", {"to": "ann"})
 RETRY = RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError)
@@ -181,7 +182,7 @@ def test_no_effect_until_the_step_before_is_saved(parts, saver, monkeypatch):
     look = kit.tool(lambda: list(steps), name="look", once=True)
     builder = parts.node(lambda state: {"results": look()})
     assert parts.run(builder).start(durability="async").results == [-1, 0]
-    monkeypatch.setattr(anchor, "CHECKPOINT_WAIT_SECONDS", 0)
+    monkeypatch.setattr(intents, "CHECKPOINT_WAIT_SECONDS", 0)
     with pytest.raises(kit.KitError, match="caused no effect"):
         parts.run(builder).start(durability="async")
 
