@@ -128,7 +128,7 @@ def _scalar(option: Any, text: str) -> Any:
         return _PLAIN[option].validate_python(_plain_number(text, whole=option is int))
     elif option is Decimal:
         return _plain_number(text, whole=False)
-    elif _is(option, datetime.date) and (day := _iso_date(text)):
+    elif _is(option, datetime.date) and (day := iso_date(text)):
         return day
     # Pydantic would take 20250131, or a spreadsheet's day number, for seconds since 1970.
     elif _is(option, _SCALARS) and not (_is(option, _TIMES[:2]) and re.fullmatch(r"[-\d]\d*\.?\d*", text)):
@@ -150,7 +150,7 @@ def _plain_number(text: str, *, whole: bool) -> str:
     return re.sub("[, ']", "", text) if grouped else text
 
 
-def _iso_date(text: str) -> str | None:
+def iso_date(text: str) -> str | None:
     """Only from forms in which the day cannot be taken for the month."""
     for form in ("%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"):
         with suppress(ValueError):

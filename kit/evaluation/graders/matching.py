@@ -14,7 +14,7 @@ from uuid import UUID
 import dspy
 from pydantic import BaseModel, TypeAdapter
 
-from kit.bridge.cells import written_value
+from kit.bridge.cells import iso_date, written_value
 from kit.evaluation.formats.common import is_blank
 from kit.evaluation.graders.quantities import bare_number, close
 from kit.evaluation.graders.words import same_words
@@ -88,8 +88,10 @@ def _same_scalar(actual: Any, label: Any, loose: bool) -> bool:
         if isinstance(typed, PurePath):
             return typed == type(typed)(str(other).strip())
         if kind := next((kind for kind in _PARSED if isinstance(typed, kind)), None):
-            try:
-                return bool(typed == _PARSERS[kind].validate_python(other.strip() if isinstance(other, str) else other))
+            if isinstance(other, str):
+                other = iso_date(text := other.strip().removesuffix(".")) or text
+            try:  # Pydantic would take a bare number for seconds.
+                return (kind is UUID or not str(other).isdigit()) and typed == _PARSERS[kind].validate_python(other)
             except ValueError:
                 return False
     return loose and same_words(str(actual), str(label))

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import regex
 
-from kit.evaluation.graders.units import CURRENCIES, convert, is_smaller
+from kit.evaluation.graders.units import CURRENCIES, OTHER_SCRIPTS, convert, is_smaller
 from kit.evaluation.graders.words import normalized
 
 _SCALES = {
     name: scale
     for scale, names in {
         10**2: "hundred 百",
-        10**3: "thousand mille tausend тыс тысяч тысячи тысяча 千 천",
+        10**3: "thousand thousands mille tausend тыс тысяч тысячи тысяча 千 천",
         10**4: "万 萬 만",
         10**5: "lakh lakhs लाख",
         10**6: "million millions mn mln mio millionen millón millones milhão milhões milioni млн миллион миллиона "
@@ -27,16 +27,18 @@ _SCALES = {
         10**9: "billion billions bn mrd milliard milliards milliarde milliarden miliardi bilhão bilhões млрд миллиард "
         "миллиарда миллиардов",
         10**12: "trillion trillions tn 兆",
+        10**15: "quadrillion",
     }.items()
     for name in names.split()
 }
-_LETTER_SCALES = {"k": 10**3, "m": 10**6, "b": 10**9}
+_LETTER_SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _COUNTS = {"%": Fraction(1, 100), "dozen": Fraction(12)}
 _PARTS = {"half": 2, "halves": 2, "quarter": 4, "quarters": 4}
 _END = r"(?![\p{Latin}\p{Cyrillic}])"
 _SCALE = rf"(?i:{'|'.join(sorted(_SCALES, key=len, reverse=True))}){_END}(?![米克瓦卡分])"  # 千米 is a kilometre.
 _CURRENCY = rf"(?:US)?\p{{Sc}}|\b(?:Rs\.?|{'|'.join(sorted(set(CURRENCIES.values())))})"
 _SIGN = r"(?<![\p{Lu}\p{Ll}\d)%-])-|(?i:\b(?:minus|negative) )|[负負]|マイナス"
+_OTHER_UNIT = rf"(?:{'|'.join(sorted(OTHER_SCRIPTS, key=len, reverse=True))}){_END}"
 _UNIT_WORD = r"[\p{Latin}μΩ]{1,20}(?:\^-?\d|[23]\b)?"
 _QUANTITY = regex.compile(
     rf"""
@@ -49,10 +51,11 @@ _QUANTITY = regex.compile(
           | (?:\^|\*\*)\(?(?P<power>[+-]?\d{{1,3}})(?!\.?\d)\)?
           | (?P<half>[ ]and[ ]a[ ]half\b) )?
     )
-    (?:[ -]?(?P<scale>{_SCALE}))* (?P<letter>[kKMB]\b(?!/)|(?(currency)[mb]\b|(?!)))?
+    (?:[ -]?(?P<scale>{_SCALE}))* (?(currency)(?:[ ]?(?P<letter>[kKmMbBT])\b)?|(?P<letter>[kKMBT]\b(?!/))?)
     (?:[ ]?(?:±|\+/-|out[ ]of)[ ]?\d+(?:\.\d+)?)?
     (?:[ -]?(?P<unit>
-        %|‰|(?i:per[ ]?cent)\b|\p{{Sc}}(?![ ]?\d)|[円元]|(?:°|(?i:degrees?))(?:[ ]?(?i:celsius|fahrenheit|c|f)\b)?
+        %|‰|(?i:per[ ]?cent)\b|\p{{Sc}}(?![ ]?\d)|[円元]|{_OTHER_UNIT}
+      | (?:°|(?i:degrees?))(?:[ ]?(?i:celsius|fahrenheit|c|f)\b)?
       | (?!(?:to|or|and|x|plus|minus|times|in(?=[ ]\w))\b)
         (?:(?:square|cubic|sq\.?)[ ])?{_UNIT_WORD}(?:(?:/|[ ]per[ ]){_UNIT_WORD})*
     ))?
@@ -63,14 +66,22 @@ _QUANTITY = regex.compile(
 _JOINED = regex.compile(r"[-:/^~]|[ ]*(?:[-+*/x\u00d7÷~〜到至]|\*\*|\.\.+|to|or|plus|minus|times)[ ]*")
 _CHANGED_FROM = regex.compile(r"(?i)\b(?:rose|fell|grew|went|goes|up|down|(?!rang|vari)\w+(?:ed|es)) from $")
 _QUALIFIED_BEFORE = regex.compile(
-    r"(?i)(?:(?:[<≤≥≠√±^]|(?<![-=>])>|[<>!]=|(?:more|less|fewer|greater) than) ?|sqrt ?[({]?)$"
+    r"(?i)(?:(?:[<≤≥≠√±^]|(?<![-=>])>|[<>!]=|(?:more|less|fewer|greater) than|\bnot) ?|sqrt ?[({]?|\}\{|[\w)]/)$"
 )
-_QUALIFIED_AFTER = regex.compile(r"[ ]?(?:π|\\?pi\b|√|\\?sqrt|\^)")
+_QUALIFIED_AFTER = regex.compile(r"[ ]?(?:π|\\?pi\b|√|\\?sqrt|\^|\}\{|mil\b|(?<=\d)[hx][\dA-F])")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _REWRITES = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in [
         (r"<<[^<>]*>>|</?[A-Za-z_]+>", " "),
         (r"(?i)(?<=\d ?)([ap])\.?m\b", lambda m: f"{m[1].lower()}m"),
+        (r"(?<=\d\D{0,30}) ?\[\d{1,2}\](?=\W*$)", ""),  # A closing citation.
+        (r"(?<=(?<![\w)])-)(?:\*\*|\()(?=\d)", ""),
+        (r"(?<![\d.])([\d.]+(?: ?°[CF]?| degrees)?) below zero", r"-\1"),
+        (r"""\b(\d+)' ?(\d+)(?:"|'')""", r"\1 ft \2 inch"),
+        (r"\b(\d+ ?h ?\d+) ?m\b", r"\1 min"),
+        (r"\b(\d+h)(?=\d+ min)", r"\1 "),
+        (rf"(?i)\b(?:{_MONTH} \d\d?(?:st|nd|rd|th)?|\d\d? {_MONTH}),? (\d{{4}})\b", r"1/1/\1"),  # A date is no number.
         # The rest are LaTeX.
         (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
         (r"\\(?:text|mathrm|textbf|mathbf)\{([^{}]*)\}", r"\1"),

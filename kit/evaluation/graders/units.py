@@ -18,6 +18,21 @@ _CURRENCIES = {
     "AUD": "aud",
 }
 CURRENCIES = {name: code for code, names in _CURRENCIES.items() for name in names.split()}
+OTHER_SCRIPTS = {
+    name: unit
+    for unit, names in {
+        "km": "千米 公里 км",
+        "m": "米 м",
+        "cm": "厘米 см",
+        "mm": "毫米 мм",
+        "kg": "千克 公斤 кг",
+        "g": "克",
+        "hour": "小时 時間",
+        "minute": "分钟 мин",
+        "second": "秒 сек",
+    }.items()
+    for name in names.split()
+}
 # After a number these are ordinary words, whatever Pint makes of them.
 _NOT_UNITS = {"a", "an", "as", "at", "are", "us", "point", "points", "°", "degree", "degrees", "times", "each"}
 _SPELLINGS = [
@@ -26,6 +41,7 @@ _SPELLINGS = [
     (r"^sq\.? ", "square "),
     (r"(?<=[a-z])([23])\b", r"^\1"),
     (r"^hrs$", "hour"),
+    (r"^kilos?$", "kg"),
     (r"^K(?=B$|g$|m$)", "k"),
 ]
 _lock = threading.Lock()
@@ -64,7 +80,7 @@ def _convert(value: Fraction, unit: str, into: str) -> Fraction | None:
 def _unit(written: str) -> Any:
     if written.lower() in _NOT_UNITS:
         return None
-    name = CURRENCIES.get(written.lower(), written)
+    name = CURRENCIES.get(written.lower()) or OTHER_SCRIPTS.get(written, written)
     for pattern, spelling in _SPELLINGS:
         name = re.sub(pattern, spelling, name)  # type: ignore[call-overload]
     for candidate in (name, name.lower()):

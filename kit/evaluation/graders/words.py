@@ -16,22 +16,24 @@ _MARKS = str.maketrans(
 )
 
 _WRAPPED = regex.compile(r"""(["'`]+)(.+)\1\.?|\(([^(),]+)\)\.?|\[([^][,]+)\]\.?""", regex.DOTALL)
-_EMPHASIS = regex.compile(r"(?<![\w*])(\*{1,3})([^\s*][^*\n]{0,500})(?<=\S)\1(?![\w*])")
-_FORMULA = regex.compile(r"[=<>+*/^|\\@]|\b(?:\w|\d+) ?- ?[\w(]\b|\w\(|[(\[] ?-?[\d.]+ ?,")
+_EMPHASIS = regex.compile(r"(?<![\w*])(\*{1,3}|_(?!_))([^\s*][^*\n]{0,500})(?<=\S)\1(?![\w*])")
+_FORMULA = regex.compile(r"[=<>+*/^|\\@]|\b(?:\w|\d+) ?- ?[\w(]\b|\w[(\[]|[{}]|[(\[] ?-?[\d.]+ ?,")
 _INITIALS = regex.compile(r"(?<![\w.])(?:\p{L}{1,2}\.)+\p{L}\b")
-_THOUSANDS = regex.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+_THOUSANDS = regex.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:[, ]\d{3})+(?!,?\d)")
 _WORD = r"[\p{L}\p{M}\p{N}]"
 _SIGNIFICANT = [
     rf"(?:(?<![\w.])\.(?=\d))?{_WORD}+(?:(?<=\d)\.\d{_WORD}*)*",
     r"[^\p{P}\s`]|[%‰‱*/\\&@#§]",
-    r"!(?==|\w)|(?<=\d)!|(?<=\d):(?=\d)|(?<=\d)['\"](?!\p{L})",
+    r"!(?==|\w)|(?<=\d)!|(?<=\d):(?=\d)|(?<=\d)['\"](?!\p{L})|(?<!\S)[._](?=\p{L})|(?<= )\?+(?= )",
     # A sign, a flag or a grade such as AB-, or a minus between numbers and letters. Any other hyphen joins words.
     r"(?<![\w-])-+(?=[\w.($€£])|(?<=\w)-+(?!\S*\w)|(?<!\p{L}{2} ?|-)-(?!-| ?\p{L}{2})",
 ]
 _PROSE_TOKEN = regex.compile("|".join(_SIGNIFICANT))
-_FORMULA_TOKEN = regex.compile("|".join([*_SIGNIFICANT, r"[][(){}]|(?<=\w)[-._:?'](?=[\w(=])"]))
+_FORMULA_TOKEN = regex.compile("|".join([*_SIGNIFICANT, r"[][(){}'\"]|(?<=\w)[-._:?](?=[\w(=])"]))
 # Before a single word, a capital A is as often a name: a blood group, a key, a grade.
-_ARTICLE = regex.compile(r"(?:(?i:the|an)|a|A(?= +\w+ +\w))\s+(?!(?:and|or|to|is|vs)\b)(?=[\"']?\w\w)")
+_ARTICLE = regex.compile(
+    r"(?:(?i:the|an)|a|A(?= +\w+ +\w))\s+(?!(?:and|or|to|is|vs|positive$|negative$|plus$|minus$)\b)(?=[\"']?\w\w)"
+)
 
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = regex.compile(r"\b(?:a|an|the)\b")
@@ -81,7 +83,7 @@ def _without_article(text: str) -> str:
 
 
 def _tokens(text: str) -> list[str]:
-    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text.casefold())
+    text = _THOUSANDS.sub(lambda number: regex.sub("[, ]", "", number[0]), text.casefold())
     if _FORMULA.search(text):
         return _FORMULA_TOKEN.findall(text)
     bare = _INITIALS.sub(lambda initials: initials[0].replace(".", ""), regex.sub(r"(?<=\w)'(?=\p{L})", "", text))

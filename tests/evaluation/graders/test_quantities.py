@@ -43,6 +43,8 @@ $5 | 5 dollars; £5 | 5 pounds; 5 m | 5 in total; 3 | 3m; 5 apples | 5 fruits; 5
 18 | \\boxed{18} after 3 steps; 1000 | \\boxed{1{,}000}; 12 | 3*4=<<3*4=12>>12; 5 | a 5-day trip
 4 | 3 cats and 4 dogs
 7 | 7 dozen eggs; 6 | 6 pm; 6 pm | 6 P.M.
+42 | 42 [1]; 3000000000 | $3 B; 3000 m | 3千米; -5 | -**5**; -5 | 5 degrees below zero; 90 min | 1h30m
+70 inches | 5'10"; 5 kg | 5 kilos; 6 | 12 / 2 = 6
 """
 UNEQUAL = """
 25 m² | 99 m²; 2 | 25 m²; 1 000 | 9 000; 0 | 9 000; 1 1/2 | 3 1/2; 0.5 | 3 1/2; 1½ | 3½; 5.5 | 1½
@@ -54,6 +56,7 @@ UNEQUAL = """
 5 km | 5 m; 5 kg | 5 km; 5 m | 5 m²; 5 hours | 5 minutes; 20 °C | 20 °F; $5 | €5; 5 dollars | 5 cents
 5 MB | 5 GB; 30 | 2 hours 30 minutes; 5% | 5‰; 2 | H2O; 1 | No one knows.; 1 | 不一定; 1 | 1/0; 2 | [1, 2]
 2 | x^2; 2 | Wait a second; 1000000000000.25 | 1000000000000.75
+5公里 | 5米; 5 км | 5 м; 0 | 0xFF; 1 | 1h30; 2024 | January 5, 2024; 5 | not 5; 2 | x/2; 2 | \\frac{x}{2}; 3 | 3T
 """
 
 

@@ -35,8 +35,10 @@ a != 1 ~ a = 1; x*y ~ x/y; x*y ~ x y; x-y ~ x y; x - 1 ~ x 1; 0.5% ~ 0.5; 5 ~ \u
 10:30 ~ 10.30; 1:2 ~ 1 2; a & b ~ a | b; a && b ~ a & b; ada.king@x.org ~ adaking@x.org
 ada.king@x.org ~ ada_king@x.org; ls -l ~ ls l; rm --force ~ rm force; /tmp ~ tmp; *.py ~ py; #1 ~ 1
 @ada ~ ada; f'(x) ~ f(x); x <= 1 ~ x < 1; भारत ~ भरत; कि ~ की; año ~ ano; 👍 ~ 👎; 1,5 ~ 15; 5‰ ~ 5%
+.NET ~ NET; _x ~ x; a[0] ~ a 0; a ?? b ~ a b; x = 'a' ~ x = a; a negative ~ negative
 """
 ALIKE = """
+1 000 ~ 1000; Paris ~ _Paris_
 a != 1 ~ a!=1; x - 1 ~ x-1; x*y ~ `x * y`; -5 ~ \u22125; 0.5% ~ 0.5 %; A positive ~ a positive.
 dog ~ a dog; owl ~ An owl; big dog ~ A big dog; Paris ~ **Paris**; Paris ~ Paris!; B ~ (B); 5 ~ "5"
 Paris, France ~ Paris (France); 1,000 ~ 1000; COVID-19 ~ covid 19; 1990-1995 ~ 1990\u20131995
@@ -70,6 +72,7 @@ def test_exact_match_drops_what_does_not(one, other):
         (NOON.replace(tzinfo=datetime.UTC), "2025-01-31T13:00+01:00", "2025-01-31T12:00+01:00"),
         (NOON.replace(hour=0), "2025-01-31", "2025-01-30"),
         (NOON.date(), "2025-01-31 00:00:00", "2025-01-30"),
+        (datetime.date(1970, 1, 1), "1 Jan 1970", "0"),
         (NOON.time(), "12:00", "12:01"),
         (datetime.timedelta(minutes=90), "PT1H30M", "PT1H"),
         (uuid.UUID(int=255), "000000000000000000000000000000FF", "0" * 32),
