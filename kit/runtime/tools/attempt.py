@@ -5,6 +5,7 @@ when the node is about to pause or to cause an effect. A node that does neither 
 """
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from kit.runtime.tools.siblings import Siblings
 from kit.runtime.tools.values import digest, jsonable
 
 FORMAT = 1
+PARALLEL_START_SECONDS = 0.5
 
 _lock = threading.Lock()
 
@@ -28,6 +30,7 @@ _lock = threading.Lock()
 class _Memory:
     def __init__(self) -> None:
         self.occurrences: Counter[str] = Counter()
+        self.names: set[str] = set()
         self.unwritten: dict[str, Callable[[], dict[str, Any]]] = {}
         self.siblings: dict[str, Siblings] = {}
         self.writing = threading.Lock()
@@ -48,7 +51,15 @@ class Attempt:
         same = digest(running_call().key, request)
         with _lock:
             self._memory.occurrences[same] += 1
-            return digest(same, self._memory.occurrences[same])
+            self._memory.names.add(name := digest(same, self._memory.occurrences[same]))
+        return name
+
+    def makes_call(self, name: str) -> bool:
+        """Whether this attempt has made that call, or is about to in a parallel thread."""
+        deadline = time.monotonic() + PARALLEL_START_SECONDS
+        while name not in self._memory.names and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return name in self._memory.names
 
     @contextmanager
     def inside(self, key: str, used: list[str]) -> Iterator[None]:
@@ -57,7 +68,7 @@ class Attempt:
             yield
 
     def recall(self, key: str) -> dict[str, Any] | None:
-        return readable(self.records.get(self.task.thread_id, self._step(key)))
+        return readable(self.records.get(self.task.thread_id, self.record_name(key)))
 
     def note(self, key: str, entry: Callable[[], dict[str, Any]]) -> None:
         self._memory.unwritten[key] = entry
@@ -72,7 +83,7 @@ class Attempt:
         with self._memory.writing:
             for key in list(self._memory.unwritten):
                 if entry := self._memory.unwritten[key]():
-                    self.records.claim(self.task.thread_id, self._step(key), {"format": FORMAT, **entry})
+                    self.records.claim(self.task.thread_id, self.record_name(key), {"format": FORMAT, **entry})
                 del self._memory.unwritten[key]
 
     def effect_key(self, name: str) -> str:
@@ -83,7 +94,7 @@ class Attempt:
         value = self.task.saver.serde.loads_typed(tuple(entry["result"]))
         return Failure(value) if entry["failed"] else value
 
-    def _step(self, key: str) -> str:
+    def record_name(self, key: str) -> str:
         return f"step:{digest(self.task.namespace, key)}"
 
 

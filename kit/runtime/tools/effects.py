@@ -10,6 +10,7 @@ Every move is a compare-and-swap, so of two runs that race only one acts.
 """
 
 import os
+import re
 import socket
 import time
 import uuid
@@ -27,10 +28,15 @@ from kit.runtime.records import ANSWERED, records_of
 from kit.runtime.tools.arguments import InvalidArguments
 from kit.runtime.tools.attempt import FORMAT, Attempt, pack, readable
 from kit.runtime.tools.failures import failure
-from kit.runtime.tools.values import digest, jsonable
+from kit.runtime.tools.values import as_text, digest, jsonable
 
 Record = dict[str, Any]
 _PROCESS = uuid.uuid4().hex  # a restarted container has the same host name and process id
+# A time of day, a Unix time or a UUID: what a node may compute afresh each time that it runs.
+_FRESH_VALUE = re.compile(
+    r"(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:\.\d+)?|\b[12]\d{9}(?:\.\d+|\d{3,9})?\b"
+    r"|\b[\da-f]{8}(?:-?[\da-f]{4}){3}-?[\da-f]{12}\b"
+)
 
 
 class Effect:
@@ -45,6 +51,8 @@ class Effect:
         self._attempt, self._name, self._tool, self._given, self._validate = attempt, name, tool, given, validate
         self.key = ""
         self._claimed: Record = {}
+        shape, fresh_values = _FRESH_VALUE.subn("?", as_text(given))
+        self._shape = attempt.name_call(tool, "shape", shape) if fresh_values else None
 
     @property
     def _record_key(self) -> tuple[str, str]:
@@ -54,6 +62,8 @@ class Effect:
         """Return a record that is done, or one that is running and ours. Pause if a person must speak first."""
         self._attempt.write_journal()
         self.key = self._attempt.effect_key(self._name)
+        if self._shape and self._may_be_a_repeat(self._shape):
+            self._doubt(self._shape)
         while True:
             record = readable(self._attempt.records.get(*self._record_key))
             # A call that was rejected before the state was edited is asked about again.
@@ -62,6 +72,7 @@ class Effect:
                 decided = self._decide(None if stale else record, approve, context)
                 if decided["state"] != "done":
                     decided |= {"state": "running", **_lease(seconds)}
+                    self._note_shape()
                 if self._move(record, decided):
                     self._claimed = decided
                     return decided
@@ -86,6 +97,28 @@ class Effect:
 
     def lose(self, reason: str) -> None:
         self._move(self._claimed, self._claimed | {"state": "unknown", "reason": reason})
+
+    def _note_shape(self) -> None:
+        if self._shape:
+            records, where = self._attempt.records, (self._record_key[0], self._attempt.record_name(self._shape))
+            if old := records.claim(*where, new := {"name": self._name, "key": self.key}):
+                records.swap(*where, old, new)
+
+    def _may_be_a_repeat(self, shape: str) -> bool:
+        """Whether an earlier attempt acted on a call that differs from this one only in a time or a UUID."""
+        records, thread = self._attempt.records, self._attempt.task.thread_id
+        earlier = records.get(thread, self._attempt.record_name(shape))
+        if not earlier or records.get(*self._record_key):
+            return False
+        acted = (record := records.get(thread, f"effect:{earlier['key']}")) and record["state"] != "ready"
+        return bool(acted) and not self._attempt.makes_call(earlier["name"])
+
+    def _doubt(self, shape: str) -> None:
+        """Record the call as unknown, under a key that the next attempt finds whatever its arguments are."""
+        self.key = self._attempt.effect_key(shape)
+        reason = "An earlier attempt at this node made the same call, but for a time or a UUID in its arguments."
+        call = {"key": self.key, "tool": self._tool, "args": jsonable(self._validate(self._given)), "edits": {}}
+        self._move(None, call | {"format": FORMAT, "request": "", "run": "", "state": "unknown", "reason": reason})
 
     def _decide(self, record: Record | None, approve: bool, context: dict[str, Any]) -> Record:
         request = {"kind": APPROVAL, "tool": self._tool, "args": jsonable(self._validate(self._given))}

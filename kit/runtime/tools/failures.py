@@ -39,13 +39,17 @@ def failure(error: str, message: str, *, retryable: bool = False) -> Failure:
 
 def lost_contact(error: BaseException) -> bool:
     """Whether the error leaves open what happened at the other end."""
-    return any(kind.__name__ in _LOST_CONTACT for kind in type(error).__mro__)
+    gateway_gave_up = _status(error) in (502, 504)
+    return gateway_gave_up or any(kind.__name__ in _LOST_CONTACT for kind in type(error).__mro__)
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def failure_from(error: BaseException) -> Failure:
     if isinstance(error, ToolError):
         return failure("failed", str(error), retryable=error.retryable)
     kind = "timeout" if isinstance(error, TimeoutError) else "failed"
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    retryable = lost_contact(error) or status in (408, 429, 502, 503, 504)
+    retryable = lost_contact(error) or _status(error) in (408, 429, 503)
     return failure(kind, f"{type(error).__name__}: {error}", retryable=retryable)

@@ -1,7 +1,10 @@
 import sqlite3
 import threading
 import time
+import uuid
+from datetime import datetime
 
+import httpx
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
@@ -12,7 +15,7 @@ import kit
 from kit.context import RunningRow, using
 from kit.errors import Halt
 from kit.runtime import intents
-from kit.runtime.tools import ToolError, effect_key, settle, unknown_effects
+from kit.runtime.tools import ToolError, attempt, effect_key, settle, unknown_effects
 
 ANN = ("send", {"to": "ann"})
 RETRY = RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError)
@@ -142,6 +145,44 @@ def test_a_lost_reply_is_unknown_until_a_person_settles_it(host):
     assert run.answer({"retry": True}).request["id"] != first["id"]
     assert run.answer({"result": "it arrived"}).results == ["it arrived"]
     assert keys == [keys[0]] * 2
+
+
+@pytest.mark.parametrize(("status", "pauses"), [(502, True), (504, True), (429, False), (503, False)])
+def test_a_gateway_that_gave_up_leaves_the_effect_unknown(parts, status, pauses):
+    @kit.tool(once=True)
+    def charge():
+        httpx.Response(status, request=httpx.Request("POST", "https://example.com")).raise_for_status()
+
+    run = parts.run(parts.node(lambda state: {"results": [dict(charge())]})).start()
+    assert run.request["kind"] == "unknown_effect" if pauses else run.results[0]["retryable"]
+
+
+@pytest.mark.parametrize("fresh", [time.time, datetime.now, uuid.uuid4])
+@pytest.mark.parametrize(("answer", "times"), [({"result": "sent"}, 1), ({"retry": True}, 2)])
+def test_a_retry_whose_arguments_hold_the_time_asks_before_it_repeats(
+    parts, send, sent, fresh, answer, times, monkeypatch
+):
+    monkeypatch.setattr(attempt, "PARALLEL_START_SECONDS", 0)
+    once, failures = kit.tool(send, once=True), [ValueError()]
+
+    def work(state):
+        result = once("ann", f"At {fresh()}.")
+        if failures:
+            raise failures.pop()
+        return {"results": [result]}
+
+    run = parts.run(parts.node(work, retry_policy=RETRY)).start()
+    assert (run.request["kind"], sent) == ("unknown_effect", ["ann"])
+    assert run.answer(answer).results[0].startswith("sent") and sent == ["ann"] * times
+
+
+def test_calls_that_differ_in_a_stable_uuid_all_run_without_doubt(host, send, sent):
+    orders = [str(uuid.uuid4()) for _ in range(3)]
+    run = host([kit.tool(send, approve=True)], [("send", {"to": order}) for order in orders]).start()
+    while run.requests:
+        assert {request["kind"] for request in run.requests} == {"approval"}
+        run.answer({request["id"]: True for request in run.requests})
+    assert sorted(sent) == sorted(orders)
 
 
 def test_settling_without_running_the_graph(parts):
