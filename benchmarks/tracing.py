@@ -13,7 +13,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from kit.tracking.patching import MLFLOW_DEFAULTS
+from kit.tracking.environment import MLFLOW_DEFAULTS
 
 # The defaults get one row a thread, because they take minutes for that.
 SETUPS = {

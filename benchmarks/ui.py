@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from kit import tracking
+from kit.tracking.environment import MLFLOW_DEFAULTS
 from kit.tracking.location import sqlite_uri
-from kit.tracking.patching import MLFLOW_DEFAULTS
 
 SETTLE_SECONDS = 20
 

@@ -3,12 +3,15 @@
 from kit.tracking.model import log_model
 from kit.tracking.recorded import read_artifact, read_trace
 from kit.tracking.rows import RowTrace, row_trace
-from kit.tracking.runs import Run, run
+from kit.tracking.runs import TrackedRun, run
 from kit.tracking.session import flush, is_tracking, track, untraced, untrack
+
+Run = TrackedRun
 
 __all__ = [
     "RowTrace",
     "Run",
+    "TrackedRun",
     "flush",
     "is_tracking",
     "log_model",

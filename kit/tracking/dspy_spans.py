@@ -1,112 +1,98 @@
-"""Spans for DSPy's modules, model calls and tools. Adapters get none: the model's span holds what they made."""
+"""MLflow's callback for DSPy, with model calls shown as conversations and a pause as no error."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 import dspy
+import mlflow
 from dspy import lm15
-from dspy.utils.callback import BaseCallback, register_callback, unregister_callback
+from dspy.utils.callback import BaseCallback
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from mlflow.dspy.callback import MlflowCallback
 
-from kit.models.meter import observe
-from kit.models.usage import Call
-from kit.private.dspy.batches import Work, wrap_batches
-from kit.private.dspy.callbacks import spare_adapters
 from kit.private.dspy.calls import chat_messages
-from kit.redaction import add_secret, is_secret_field
-from kit.tracking import context, private
-from kit.tracking.outcomes import record_exception, record_usage
-from kit.tracking.recorder import Recorder, current_span
-from kit.tracking.spans import INPUTS, MESSAGE_FORMAT, MODEL, OUTPUTS, PROVIDER, Span, to_json
+from kit.redaction import MASK, add_secret, is_secret_field
+from kit.tracking.text import to_json
 
 
-class DspySpans(BaseCallback):
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._open: dict[str, tuple[Span, Span | None]] = {}
+class DspySpans(MlflowCallback):
+    # Adapters get no span: the model's holds what they made.
+    on_adapter_format_start = BaseCallback.on_adapter_format_start
+    on_adapter_format_end = BaseCallback.on_adapter_format_end
+    on_adapter_parse_start = BaseCallback.on_adapter_parse_start
+    on_adapter_parse_end = BaseCallback.on_adapter_parse_end
+
+    def __init__(self, prepare: Callable[[], None]) -> None:
+        super().__init__()
+        self._prepare: Callable[[], None] | None = prepare
+        self._open: set[str] = set()
+
+    def __deepcopy__(self, memo: Any) -> "DspySpans":
+        return self
+
+    def close(self) -> None:
+        self._prepare = None
+        with suppress(ValueError):
+            dspy.settings.callbacks.remove(self)
 
     def on_module_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        if _is_rows_program(instance):
-            return
-        span = self._start(call_id, type(instance).__name__, _kind(instance), _arguments(inputs))
-        if span and isinstance(instance, dspy.Predict):
-            span.set("signature", instance.signature.signature)
-
-    def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        settings = instance.kwargs | inputs.get("options", {})
-        _learn_keys(settings)
-        if span := self._start(call_id, instance.model, "CHAT_MODEL", _chat_request(inputs)):
-            span.set(MODEL, instance.model)
-            span.set(MESSAGE_FORMAT, "openai")
-            span.set("settings", {name: value for name, value in settings.items() if _is_shown(name, value)})
-            if "/" in instance.model:
-                span.set(PROVIDER, instance.model.partition("/")[0])
+        if self._begins(call_id):
+            super().on_module_start(call_id, instance, inputs)
 
     def on_tool_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        self._start(call_id, instance.name, "TOOL", _arguments(inputs))
+        if self._begins(call_id):
+            super().on_tool_start(call_id, instance, inputs)
 
-    def on_embedding_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        self._start(call_id, type(instance).__name__, "EMBEDDING", _arguments(inputs))
-
-    def on_module_end(self, call_id: str, outputs: Any, exception: BaseException | None = None) -> None:
-        if not (opened := self._open.pop(call_id, None)):
+    def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        if not self._begins(call_id):
             return
-        span, outer = opened
-        current_span.set(outer)
-        if exception:
-            record_exception(span, exception)
-        elif span.kind == "CHAT_MODEL":
-            span.set(OUTPUTS, _chat_reply(outputs))
-        elif span.kind != "EMBEDDING":
-            span.set(OUTPUTS, outputs)
-        self._recorder.end(span)
+        options = inputs.get("options") or inputs.get("kwargs") or {}
+        settings = instance.kwargs | options
+        for name, value in settings.items():
+            if is_secret_field(name, value):  # A provider may echo a key in an error, where only its value tells.
+                add_secret(value)
+        super().on_lm_start(call_id, instance, _chat_request(inputs))
+        if span := mlflow.get_current_active_span():
+            hidden = {name: MASK for name in settings if "headers" in name}
+            span.set_attributes(options | hidden | {"mlflow.message.format": "openai"})
 
-    on_lm_end = on_tool_end = on_embedding_end = on_module_end
+    def on_module_end(self, call_id: str, outputs: Any, exception: Any = None) -> None:
+        self._end(super().on_module_end, call_id, outputs, exception)
 
-    def on_call(self, call: Call) -> None:
-        if call.id and (opened := self._open.get(call.id)):
-            record_usage(opened[0], call)
+    def on_tool_end(self, call_id: str, outputs: Any, exception: Any = None) -> None:
+        self._end(super().on_tool_end, call_id, outputs, exception)
 
-    def _start(self, call_id: str, name: str, kind: str, inputs: dict[str, Any]) -> Span | None:
-        if span := self._recorder.start(name, kind, self._recorder.innermost()):
-            self._open[call_id] = (span, current_span.get())
-            current_span.set(span)
-            span.set(INPUTS, inputs)
-        return span
+    def on_lm_end(self, call_id: str, outputs: Any, exception: Any = None) -> None:
+        if call_id in self._open:
+            self._end(super().on_lm_end, call_id, _chat_reply(outputs), exception)
+
+    def _begins(self, call_id: str) -> bool:
+        """DSPy calls twice when this is both registered and in its settings."""
+        if not self._prepare or call_id in self._open:
+            return False
+        self._open.add(call_id)
+        self._prepare()
+        return True
+
+    def _end(self, end: Callable[..., None], call_id: str, outputs: Any, error: Any) -> None:
+        if call_id not in self._open:
+            return
+        self._open.remove(call_id)
+        # The kit's tools carry a pause past ReAct's `except Exception` inside a BaseException.
+        signal = error if isinstance(error, Exception) else getattr(error, "error", error)
+        end(call_id, request_of(signal) if isinstance(signal, GraphBubbleUp) else outputs, signal)
 
 
-def _is_rows_program(module: Any) -> bool:
-    """A `GraphProgram`'s span would only repeat the row's above it and the graph's below it."""
-    outer = current_span.get()
-    return getattr(module, "runs_a_graph", False) and outer is not None and outer.trace.is_row and not outer.parent
-
-
-def _kind(module: Any) -> str:
-    if isinstance(module, dspy.Predict):
-        return "LLM"
-    return "AGENT" if isinstance(module, dspy.ReAct) else "CHAIN"
-
-
-def _arguments(inputs: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in inputs.items() if name != "kwargs" and not _is_unset(value)}
-    return given | inputs.get("kwargs", {})
+def request_of(signal: GraphBubbleUp) -> Any:
+    """What a pause asks, or where a jump goes."""
+    request = signal.args[0] if signal.args else None
+    return {"__interrupt__": request} if isinstance(signal, GraphInterrupt) else request
 
 
 def _is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, tuple) and not value)
-
-
-def _learn_keys(settings: dict[str, Any]) -> None:
-    """A provider may echo a key in an error, where nothing but its value tells what it is."""
-    for name, value in settings.items():
-        if is_secret_field(name, value):
-            add_secret(value)
-
-
-def _is_shown(name: str, value: Any) -> bool:
-    return value is not None and "headers" not in name
 
 
 def _chat_request(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -115,7 +101,7 @@ def _chat_request(inputs: dict[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"messages": [{"role": "user", "content": prompt}]}
     if not isinstance(prompt, lm15.Request):
-        return _arguments(inputs)
+        return {name: value for name, value in inputs.items() if name not in ("options", "kwargs")}
     request = {field.name: getattr(prompt.config, field.name) for field in fields(prompt.config)}
     request["tools"] = tuple(_chat_tool(tool) for tool in prompt.tools)
     return {"messages": chat_messages(prompt)} | {
@@ -144,36 +130,3 @@ def _chat_reply(reply: Any) -> Any:
         else:
             message.setdefault("other_parts", []).append(part)
     return {"choices": [{"message": message, "finish_reason": reply.finish_reason}]}
-
-
-def _in_callers_span(function: Work, items: Any) -> Work:
-    """DSPy's worker threads start with an empty context, so their spans would each begin a trace."""
-    if not (session := context.session):
-        return function
-    carried: dict[ContextVar[Any], Any] = {
-        current_span: session.recorder.innermost(),
-        context.current_run: context.current_run.get(),
-        private.user_context: private.user_context.get(),
-    }
-
-    def run(item: Any) -> Any:
-        with ExitStack() as stack:
-            for variable, value in carried.items():
-                stack.callback(variable.reset, variable.set(value))
-            return function(item)
-
-    return run
-
-
-@contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
-    wrap_batches(_in_callers_span)
-    spare_adapters(DspySpans)
-    callback = DspySpans(recorder)
-    register_callback(callback)
-    unsubscribe = observe(callback.on_call)
-    try:
-        yield
-    finally:
-        unsubscribe()
-        unregister_callback(callback)

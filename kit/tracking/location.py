@@ -1,6 +1,7 @@
 """Where the local store lives."""
 
 import os
+import re
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,3 +15,9 @@ def sqlite_uri(directory: Path) -> str:
 
 def default_experiment() -> str:
     return os.environ.get("MLFLOW_EXPERIMENT_NAME") or Path.cwd().name or "kit"
+
+
+def unsent_folder(directory: Path, uri: str) -> Path:
+    """Where writes wait for the store at `uri`. Its password may change meanwhile, and the folder may move."""
+    address = re.sub(r"//[^/]*@", "//", uri)
+    return directory / "unsent" / ("local" if uri == sqlite_uri(directory) else re.sub(r"[^\w.-]+", "_", address)[:200])

@@ -7,10 +7,11 @@ import tempfile
 from importlib.metadata import distribution
 from pathlib import Path
 
+from kit import context
 from kit.errors import KitError
 from kit.redaction import Redactor, redact
 from kit.sources import module_name, project_files, split_target
-from kit.tracking import context
+from kit.tracking.session import is_tracking
 from kit.tracking.source_secrets import refuse_secrets
 
 _ENTRY = "import mlflow\n\nfrom kit.tracking.served import TunedGraph\n\nmlflow.models.set_model(TunedGraph())\n"
@@ -28,7 +29,7 @@ def log_model(
 
     `lm` names the model as `kit.lm` does. Without it, the loaded graph uses whatever DSPy is configured with.
     """
-    if not context.session:
+    if not is_tracking():
         raise KitError("Tracking is off, so there is nowhere to log the model. Call kit.track() first.")
     path, variable = split_target(graph)
     if not (variable and Path(path).is_file()):
@@ -51,7 +52,7 @@ def log_model(
         redactor = Redactor()
         saved.write_text(redactor.json(Path(program).read_text(encoding="utf-8")), encoding="utf-8")
         entry.write_text(_ENTRY)
-        run = context.current_run.get()
+        run = context.current().tracking_run
         # `mlflow.pyfunc.log_model` is this call, with tracing turned off in every thread meanwhile.
         return mlflow.models.Model.log(
             artifact_path=None,

@@ -2,21 +2,23 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kit.errors import KitError
 from kit.redaction import redact
-from kit.tracking import context
+from kit.tracking.environment import MLFLOW_DEFAULTS, environment_defaults
 from kit.tracking.location import DATABASE, DEFAULT_FOLDER, default_experiment, sqlite_uri
-from kit.tracking.patching import MLFLOW_DEFAULTS, environment_defaults
-from kit.tracking.session import flush
+from kit.tracking.session import current_session, flush
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import RunInfo, Trace
+
+EXPERIMENTS_A_SEARCH = 100  # The most that Databricks takes.
 
 
 class _Found(NamedTuple):
@@ -49,15 +51,22 @@ def read_trace(trace_id: str) -> "Trace":
 @contextmanager
 def _clients() -> "Iterator[list[MlflowClient]]":
     """One for each store that may hold this project's runs and can be asked now."""
-    stores = context.session and context.session.stores
+    stores = session.stores if (session := current_session()) else None
     folder = stores.directory if stores else Path(DEFAULT_FOLDER).resolve()
-    chosen = stores.available().uri if stores else os.environ.get("MLFLOW_TRACKING_URI")
+    chosen = os.environ.get("MLFLOW_TRACKING_URI")
+    if stores:
+        (store := stores.current()).resend()
+        chosen = None if store.is_down() else store.uri
     local = sqlite_uri(folder) if (folder / DATABASE).exists() else None
     if not (uris := [uri for uri in dict.fromkeys((chosen, local)) if uri]):
         raise KitError(f"There are no runs in {folder}. Go to the project's folder, or name a saved report.")
     with environment_defaults(MLFLOW_DEFAULTS):
         from mlflow import MlflowClient, MlflowException
 
+        from kit.tracking.folder import open_folder
+
+        if local and os.access(folder, os.W_OK):
+            open_folder(folder)  # It may have moved.
         try:
             yield [MlflowClient(uri) for uri in uris]
         except MlflowException as error:
@@ -65,14 +74,18 @@ def _clients() -> "Iterator[list[MlflowClient]]":
 
 
 def _runs(client: "MlflowClient") -> Iterator[_Found]:
-    ours = context.session.stores.chosen.experiment.name if context.session else default_experiment()
-    names = {experiment.experiment_id: experiment.name for experiment in client.search_experiments()}
-    token = None
-    while True:
-        page = client.search_runs(list(names), page_token=token)
-        yield from (_Found(client, run.info, names[run.info.experiment_id] == ours) for run in page)
-        if not (token := page.token):
-            return
+    ours = session.stores.chosen.experiment.name if (session := current_session()) else default_experiment()
+    names = {experiment.experiment_id: experiment.name for experiment in _all(client.search_experiments)}
+    ids = list(names)
+    for start in range(0, len(ids), EXPERIMENTS_A_SEARCH):
+        for run in _all(partial(client.search_runs, ids[start : start + EXPERIMENTS_A_SEARCH])):
+            yield _Found(client, run.info, names[run.info.experiment_id] == ours)
+
+
+def _all(search: Callable[..., Any]) -> Iterator[Any]:
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
 
 
 def _find(wanted: str, runs: list[_Found]) -> _Found:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kit.tracking import context
-from kit.tracking.spans import INPUTS, OUTPUTS, Span
+from kit.tracking.session import current_session
+
+if TYPE_CHECKING:
+    from mlflow.entities import LiveSpan
 
 
 class RowTrace:
-    def __init__(self, span: Span | None = None) -> None:
+    def __init__(self, span: "LiveSpan | None" = None) -> None:
         self._span = span
-        self.id = span.trace.info.trace_id if span and span.trace.keep else None
+        self.id = span.trace_id if span else None
 
     def finish(
         self,
@@ -24,40 +26,50 @@ class RowTrace:
         """Record the row's result. Each score becomes an assessment, and the first carries `feedback`."""
         if not (span := self._span):
             return
-        from mlflow.entities import Feedback
+        import mlflow
+
+        from kit.tracking import private
 
         if outputs is not None:
-            span.set(OUTPUTS, outputs)
+            span.set_outputs(dict(outputs.items()) if hasattr(outputs, "toDict") else outputs)
         if error:
-            span.fail(error)
+            span.record_exception(error if isinstance(error, Exception) else str(error))
+        private.make_span_current(span)  # Scores then travel with the trace.
         for name, score in scores.items():
             if math.isfinite(score):
-                # MLflow refuses a dot in an assessment's name.
-                label = name.replace(".", "_")[:250]
-                assessment = Feedback(name=label, value=float(score), rationale=feedback, trace_id=self.id)
+                label = name.replace(".", "_")[:250]  # MLflow refuses a dot.
+                mlflow.log_feedback(trace_id=span.trace_id, name=label, value=float(score), rationale=feedback)
                 feedback = None
-                span.trace.info.assessments.append(assessment)
 
 
 @contextmanager
 def row_trace(name: str, inputs: Any, tags: Mapping[str, Any] | None = None) -> Iterator[RowTrace]:
     """A trace of its own for the block, even inside another span, linked to the enclosing `run`."""
-    session = context.session
-    if not session or not (span := session.recorder.start(name, "CHAIN", parent=None)):
+    if not (session := current_session()):
         yield RowTrace()
         return
-    from kit.tracking.outcomes import record_exception
-    from kit.tracking.recorder import current_span
+    import mlflow
+    from mlflow.entities import LiveSpan
+    from opentelemetry.trace import INVALID_SPAN
 
-    span.set(INPUTS, inputs)
-    span.trace.is_row = True
-    span.trace.info.tags.update({key: str(value) for key, value in (tags or {}).items()})
-    token = current_span.set(span)
+    from kit.tracking import private
+    from kit.tracking.masking import ROW
+
+    outer = private.get_current_otel_span()
+    private.make_current(INVALID_SPAN)
     try:
-        yield RowTrace(span)
-    except BaseException as error:
-        record_exception(span, error)
-        raise
+        session.prepare()
+        with mlflow.start_span(name, "CHAIN", {ROW: True}) as span:
+            if not isinstance(span, LiveSpan):  # Tracing is off here, or the sampler has left this row out.
+                yield RowTrace()
+                return
+            span.set_inputs(inputs)
+            mlflow.update_current_trace(tags={key: str(value) for key, value in (tags or {}).items()})
+            try:
+                yield RowTrace(span)
+            except BaseException as error:
+                if not isinstance(error, Exception):  # MLflow records the others.
+                    span.record_exception(repr(error))
+                raise
     finally:
-        current_span.reset(token)
-        session.recorder.end(span)
+        private.make_current(outer)

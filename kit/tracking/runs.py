@@ -1,92 +1,74 @@
 """The kit's evaluations and compiles as MLflow runs."""
 
 import json
+import logging
 import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any
 
+from kit import context
 from kit.redaction import Redactor, redact, redact_value
-from kit.tracking import context
-from kit.tracking.spans import storable, to_json
+from kit.tracking.session import current_session
+from kit.tracking.text import storable, to_json
 
 if TYPE_CHECKING:
-    from kit.tracking.journal import Journal
-    from kit.tracking.stores import Store
+    from kit.tracking.stores import Store, Stores
+
+logger = logging.getLogger(__name__)
 
 
-class Run:
+class TrackedRun:
     """Every method masks secrets, does nothing while tracking is off, and never raises because a store failed."""
 
-    def __init__(self, journal: "Journal | None" = None) -> None:
-        self._journal = journal
+    def __init__(self, store: "Store | None" = None, id: str | None = None) -> None:
+        self.store, self.id = store, id
+        self.status = "FINISHED"
         self._params: set[str] = set()
         self._tables: list[str] = []
-        self.status = "FINISHED"
-
-    @property
-    def id(self) -> str | None:
-        return self._journal.run_id if self._journal else None
-
-    def id_in(self, store: "Store") -> str | None:
-        """The id to link a trace in `store` to. If traces have fallen back to the local store, the run follows."""
-        if self._journal:
-            self._journal.follow(store)
-        return self.id
 
     def metrics(self, values: Mapping[str, float | None], step: int | None = None) -> None:
         """Numbers for the UI's charts. An unknown value (None) is left out."""
-        if not self._journal:
-            return
-        from mlflow.entities import Metric
-
-        now = int(time.time() * 1000)
-        known = [
-            Metric(_key(name), float(value), now, step or 0) for name, value in values.items() if value is not None
-        ]
-        self._journal.record(lambda client, run_id: client.log_batch(run_id, metrics=known))
+        if self.id:
+            now, known = int(time.time() * 1000), {name: value for name, value in values.items() if value is not None}
+            self._send("values", metrics=[(_key(name), float(value), now, step or 0) for name, value in known.items()])
 
     def params(self, values: Mapping[str, Any]) -> None:
         """Settings, with nested mappings flattened to `outer.inner`. MLflow keeps a name's first value."""
-        if not self._journal:
-            return
-        from mlflow.entities import Param
-
-        new = [Param(name, text) for name, text in _labels(values).items() if name not in self._params]
-        self._params.update(param.key for param in new)
-        self._journal.record(lambda client, run_id: client.log_batch(run_id, params=new))
+        if self.id and (new := {name: text for name, text in _labels(values).items() if name not in self._params}):
+            self._params.update(new)
+            self._send("values", params=list(new.items()))
 
     def table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Rows as an artifact that the UI shows as a table. They are streamed, never all held in memory."""
-        if not self._journal:
+        if not self.id:
             return
-        with self._journal.artifact(name) as path, path.open("w", encoding="utf-8") as file:
+        with self._artifact(name) as path, path.open("w", encoding="utf-8") as file:
             _write_table(file, rows)
         self._tables.append(name)
         listing = json.dumps([{"path": table, "type": "table"} for table in self._tables])
-        self._journal.record(lambda client, run_id: client.set_tag(run_id, "mlflow.loggedArtifacts", listing))
+        self._send("values", tags=[("mlflow.loggedArtifacts", listing)])
 
     def text(self, name: str, text: str) -> None:
-        if self._journal:
+        if self.id:
             # JSON is masked value by value, which keeps it valid.
             self._write(name, _masked_json(text) if name.endswith(".json") else redact(text))
 
     def json(self, name: str, value: Any) -> None:
-        if self._journal:
+        if self.id:
             self._write(name, json.dumps(redact_value(json.loads(to_json(value))), ensure_ascii=False, indent=2))
 
     def figure(self, name: str, draw: Callable[[Any], object]) -> None:
         """A picture, which `draw` makes on the matplotlib `Figure` it is given."""
-        if not self._journal:
+        if not self.id:
             return
         from matplotlib.figure import Figure
         from matplotlib.text import Text
 
-        with self._journal.artifact(name) as path:
+        with self._artifact(name) as path:
             figure, redactor = Figure(layout="constrained"), Redactor()
             draw(figure)
             for label in figure.findobj(Text):
@@ -95,53 +77,84 @@ class Run:
 
     def prompt(self, name: str, instructions: str) -> None:
         """Put instructions in the prompt registry, as a new version if they changed, and link them to this run."""
-        if self._journal and instructions:
-            from kit.tracking.prompts import register
-
-            self._journal.record(partial(register, name=redact(name), instructions=storable(redact(instructions))))
+        if self.id and instructions:
+            self._send("prompt", name=redact(name), instructions=storable(redact(instructions)))
 
     def describe(self, markdown: str) -> None:
         """The description on the run's page."""
-        if self._journal:
-            text = storable(redact(markdown))
-            self._journal.record(lambda client, run_id: client.set_tag(run_id, "mlflow.note.content", text))
+        if self.id:
+            self._send("values", tags=[("mlflow.note.content", storable(redact(markdown)))])
 
     def fail(self) -> None:
         self.status = "FAILED"
 
     def _write(self, name: str, text: str) -> None:
-        assert self._journal
-        with self._journal.artifact(name) as path:
+        with self._artifact(name) as path:
             path.write_text(storable(text), encoding="utf-8", newline="")
+
+    def _send(self, kind: str, **arguments: Any) -> None:
+        if self.store:
+            self.store.send(kind, {"run_id": self.id, **arguments})
+
+    @contextmanager
+    def _artifact(self, name: str) -> Iterator[Path]:
+        """A path to write the artifact to. It is logged when the block ends."""
+        parts = [part for part in PurePosixPath(redact(name)).parts if part not in ("/", "..")]
+        with tempfile.TemporaryDirectory(prefix="kit-run-") as folder:
+            try:
+                yield (path := Path(folder, parts[-1]))
+                self._send("artifact", file=str(path), name="/".join(parts))
+            except Exception as error:  # Results that cost money must outlive a fault in recording them.
+                logger.warning("%s was not recorded: %s", parts[-1], redact(str(error)))
 
 
 @contextmanager
-def run(name: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, Any] | None = None) -> Iterator[Run]:
+def run(
+    name: str, params: Mapping[str, Any] | None = None, tags: Mapping[str, Any] | None = None
+) -> Iterator[TrackedRun]:
     """An MLflow run for the block, a child of the enclosing one. Traces made in the block are linked to it."""
-    if not (session := context.session):
-        yield Run()
+    if not (session := current_session()):
+        yield TrackedRun()
         return
-    from kit.tracking.journal import Journal
     from kit.tracking.provenance import provenance
 
-    outer = context.current_run.get()
-    labels = _labels(provenance() | dict(tags or {}))
-    with tempfile.TemporaryDirectory(prefix="kit-run-") as folder:
-        journal = Journal(
-            session.stores, storable(redact(name)), labels, outer._journal if outer else None, Path(folder)
-        )
-        started = Run(journal)
-        started.params(params or {})
-        token = context.current_run.set(started)
-        try:
+    started = _start(session.stores, storable(redact(name)), _labels(provenance() | dict(tags or {})))
+    started.params(params or {})
+    try:
+        with context.using(tracking_run=started):
             yield started
-        except BaseException as error:
-            started.status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
-            raise
-        finally:
-            context.current_run.reset(token)
-            session.writer.flush()
-            journal.record(lambda client, run_id: client.set_terminated(run_id, started.status))
+    except BaseException as error:
+        started.status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+        raise
+    finally:
+        session.writer.flush()
+        started._send("end", status=started.status, end_time=int(time.time() * 1000))
+
+
+def _start(stores: "Stores", name: str, tags: dict[str, str]) -> TrackedRun:
+    """Only its store can give a run an id. So while a server is down, new runs begin in the local folder."""
+    import mlflow
+
+    outer, current = context.current().tracking_run, stores.current()
+    store = (outer and outer.store) or current
+    active = mlflow.active_run() if store is current else None
+    parent = (outer and outer.id) or (active and active.info.run_id)
+
+    def create(store: "Store", parent: str | None) -> TrackedRun:
+        labels = tags | ({"mlflow.parentRunId": parent} if parent else {})
+        return TrackedRun(store, store.client.create_run(store.experiment_id, tags=labels, run_name=name).info.run_id)
+
+    try:
+        if not store.is_down():
+            try:
+                return create(store, parent)
+            except Exception as error:
+                if not store.may_pass(error):
+                    raise
+        return create(stores.local(), None)
+    except Exception as error:
+        logger.warning("The run %r is not recorded: %s", name, redact(str(error)))
+        return TrackedRun()
 
 
 def _key(name: str) -> str:

@@ -17,7 +17,7 @@ from kit.private.langgraph.graphs import needs_event_loop
 from kit.runtime.checkpoints import serializer
 from kit.runtime.loop import wait_for_users
 from kit.sources import defined_in
-from kit.tracking.spans import to_json
+from kit.tracking.text import to_json
 
 FORMAT = 1
 

@@ -3,53 +3,102 @@
 import atexit
 import os
 import threading
-import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kit.tracking import context
+from kit.tracking import environment
 from kit.tracking.location import DEFAULT_FOLDER
-from kit.tracking.patching import MLFLOW_DEFAULTS, environment_defaults, redacted_logs
-from kit.tracking.spans import reseed_ids
+
+if TYPE_CHECKING:
+    from kit.tracking.stores import Store
 
 _switching = threading.RLock()
+_session: "Session | None" = None
 
 
 class Session:
-    """Everything that `track` sets up. `close` leaves the process as it was."""
+    """Everything that `track` sets up, and `close` undoes."""
 
     def __init__(self, directory: Path, uri: str | None, experiment: str | None) -> None:
         self.request = (directory, uri, experiment)
         with ExitStack() as stack:
-            stack.enter_context(environment_defaults(MLFLOW_DEFAULTS))
-            from kit.tracking import dspy_spans, langchain_spans, private, recorder, stores, writer
+            stack.enter_context(environment.environment_defaults(environment.MLFLOW_DEFAULTS))
+            stack.enter_context(environment.environment_defaults(environment.TRACING_DEFAULTS))
+            from kit.tracking import autolog, exporter, private, stores, writer
 
-            stack.enter_context(redacted_logs("dspy", "mlflow"))
-            private.stop_telemetry_if_disabled()
+            stack.enter_context(environment.redacted_logs("dspy", "mlflow"))
             self.stores = stores.Stores(directory, uri, experiment)
-            self.writer = writer.Writer(self.stores.write_traces)
-            self.recorder = recorder.Recorder(self.writer.submit)
-            chosen = self.stores.chosen
-            stack.enter_context(private.activated(chosen.uri, chosen.experiment.experiment_id))
-            stack.enter_context(private.connected(self.recorder, self.writer.flush))
-            stack.enter_context(dspy_spans.recording(self.recorder))
-            stack.enter_context(langchain_spans.recording(self.recorder))
-            stack.callback(self._drain)
+            stack.enter_context(_activated(self.stores.chosen))
+            self.writer = writer.Writer()
+            stack.callback(self.writer.close)
+            stack.callback(private.OnFlush(self.writer.flush).shutdown)
+            self.exporter = exporter.Exporter(self.stores, self.writer)
+            stack.callback(self.exporter.close)
+            self.prepare = stack.enter_context(autolog.autologging(self.exporter)).prepare
             stack.callback(atexit.unregister, atexit.register(self._drain))
             self.close = stack.pop_all().close
-        if hasattr(os, "register_at_fork"):
-            restart = weakref.WeakMethod(self._restart_in_child)
-            os.register_at_fork(after_in_child=lambda: (method := restart()) and method())
+        _watch_forks()
 
     def _drain(self) -> None:
-        self.recorder.end_abandoned_runs()
-        self.writer.flush()
+        self.exporter.end_abandoned_runs()
+        self.writer.close()
 
-    def _restart_in_child(self) -> None:
-        reseed_ids()
-        self.writer.reset()
-        self.recorder.langchain_runs.clear()
+
+@contextmanager
+def _activated(store: "Store") -> Iterator[None]:
+    """Make this MLflow's tracking URI and active experiment."""
+    import mlflow
+
+    from kit.tracking import private
+
+    def switch(uri: str | None, experiment_id: str | None) -> None:
+        processors = private.span_processors()  # The user's, which a change of store would drop.
+        with environment.variables_kept("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID"):
+            mlflow.set_tracking_uri(uri)
+            if experiment_id:
+                mlflow.set_experiment(experiment_id=experiment_id)
+        mlflow.tracing.configure(span_processors=processors)
+
+    switch(store.uri, store.experiment_id)
+    try:
+        yield
+    finally:
+        if mlflow.get_tracking_uri() == store.uri and not store.is_down():
+            with suppress(mlflow.MlflowException):  # The default experiment, which every store has.
+                switch(store.uri, "0")
+        switch(None, None)
+
+
+@cache
+def _watch_forks() -> None:
+    from opentelemetry.trace import INVALID_SPAN
+
+    from kit.tracking import private
+
+    held = ExitStack()
+
+    def before() -> None:
+        if session := _session:  # No write is half done, and no other thread is inside MLflow's record of traces.
+            session.writer.writing.acquire()
+            held.callback(session.writer.writing.release)
+            held.enter_context(private.open_traces().get_trace(""))
+
+    def in_child() -> None:
+        held.close()
+        if _session:
+            _session.writer.reset()
+            _session.exporter.reset()
+            private.make_current(INVALID_SPAN)  # The parent's span never ends here.
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=lambda: held.pop_all().close(), after_in_child=in_child)
+
+
+def current_session() -> Session | None:
+    return _session
 
 
 def track(directory: str | os.PathLike[str] = DEFAULT_FOLDER, experiment: str | None = None) -> None:
@@ -58,36 +107,38 @@ def track(directory: str | os.PathLike[str] = DEFAULT_FOLDER, experiment: str | 
     They go to a SQLite store in `directory`, or to `MLFLOW_TRACKING_URI` when that is set. The experiment is named
     after the working folder unless given. It becomes MLflow's active experiment.
     """
+    global _session
     request = (Path(directory).expanduser().resolve(), os.environ.get("MLFLOW_TRACKING_URI") or None, experiment)
     with _switching:
-        if context.session and context.session.request == request:
+        if _session and _session.request == request:
             return
         untrack()
-        context.session = Session(*request)
+        _session = Session(*request)
 
 
 def untrack() -> None:
     """Store what is waiting and undo `track`."""
+    global _session
     with _switching:
-        session, context.session = context.session, None
+        session, _session = _session, None
         if session:
             session.close()
 
 
 def is_tracking() -> bool:
-    return context.session is not None
+    return _session is not None
 
 
 def flush() -> None:
     """Return once every finished trace is in the store."""
-    if session := context.session:
+    if session := _session:
         session.writer.flush()
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
     """Record no spans in this context. Other threads and tasks are still traced."""
-    if not context.session:
+    if not _session:
         yield
         return
     import mlflow

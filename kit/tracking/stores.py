@@ -1,152 +1,181 @@
-"""Where runs and traces go: the chosen store, or the local folder while a tracking server is down."""
+"""Where runs and traces go. What a store cannot take now waits in the local folder, and is sent when it can."""
 
+import json
 import logging
 import os
-import sqlite3
+import shutil
 import threading
 import time
-from collections import defaultdict
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import mlflow
+from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Experiment, TraceLocation
-from sqlalchemy.engine import make_url
+from mlflow.entities import Experiment
 
 from kit.errors import KitError
 from kit.redaction import redact
-from kit.tracking import private, sqlite
-from kit.tracking.documents import Document
-from kit.tracking.location import DATABASE, default_experiment, sqlite_uri
+from kit.tracking.folder import open_folder
+from kit.tracking.location import default_experiment, unsent_folder
+from kit.tracking.writes import write
 
-RETRY_SERVER_AFTER_SECONDS = 60
+RETRY_AFTER_SECONDS = 60
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Store:
-    uri: str
-    experiment: Experiment
+    """An experiment at a URI."""
+
+    def __init__(self, uri: str, experiment: Experiment, directory: Path) -> None:
+        self.uri, self.experiment, self.experiment_id = uri, experiment, experiment.experiment_id
+        self._unsent = unsent_folder(directory, uri)
+        self._retry_at = 0.0
+        self._answered = True
 
     @property
     def client(self) -> MlflowClient:
-        return MlflowClient(self.uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or self.uri)
+        return MlflowClient(self.uri)
+
+    def is_down(self) -> bool:
+        return not self._answered and time.monotonic() < self._retry_at
+
+    def send(self, kind: str, arguments: dict[str, Any], write: Callable[..., None] = write) -> None:
+        """Never raises: results that cost money must outlive a fault in recording them."""
+        if time.monotonic() >= self._retry_at:
+            self.resend()
+        if not self.is_down():
+            try:
+                write(self.uri, kind, arguments)
+                return
+            except Exception as error:
+                if not self.may_pass(error):
+                    if len(traces := arguments.get("traces", ())) < 2:
+                        logger.warning("MLflow refused a part of the record (%s): %s", kind, redact(str(error)))
+                        return
+                    for trace in traces:
+                        self.send(kind, {"traces": [trace]}, write)
+                    return
+        try:
+            self._keep(kind, arguments)
+        except OSError as error:
+            logger.error("A part of the record (%s) could not be kept: %s", kind, error)
+
+    def may_pass(self, error: Exception) -> bool:
+        """Note a failure. It may pass unless the store has found fault with the write itself."""
+        if isinstance(error, TypeError | ValueError):
+            return False
+        if isinstance(error, MlflowException) and error.get_http_status_code() in (400, 404, 409, 413, 501):
+            return not self._answers()
+        if time.monotonic() >= self._retry_at:
+            message = "The MLflow store at %s failed. What it has missed waits in %s, and is sent when it is back: %s"
+            logger.warning(message, redact(self.uri), self._unsent, redact(str(error))[:300])
+        self._retry_at = time.monotonic() + RETRY_AFTER_SECONDS
+        self._answers()
+        return True
+
+    def resend(self) -> None:
+        if self.is_down() or not self._unsent.is_dir():
+            return
+        with suppress(OSError), FileLock(self._unsent / "lock", timeout=0):  # Else another process is sending them.
+            for path in sorted(self._unsent.glob("*.json")):
+                kind, arguments = json.loads(path.read_text(encoding="utf-8"))
+                if kind == "artifact":
+                    arguments["file"] = str(self._unsent / arguments["run_id"] / arguments["name"])
+                try:
+                    write(self.uri, kind, arguments)
+                except Exception as error:
+                    if not self.may_pass(error):
+                        logger.warning(
+                            "MLflow refused %s: %s", path.rename(path.with_suffix(".refused")), redact(str(error))
+                        )
+                    if self.is_down():
+                        return
+                else:
+                    path.unlink()
+            if not any(path.suffix in (".json", ".refused", ".new") for path in self._unsent.iterdir()):
+                for run in filter(Path.is_dir, self._unsent.iterdir()):
+                    shutil.rmtree(run)
+
+    def _answers(self) -> bool:
+        try:
+            self.client.get_experiment(self.experiment_id)
+            self._answered = True
+        except Exception:
+            self._answered, self._retry_at = False, time.monotonic() + RETRY_AFTER_SECONDS
+        return self._answered
+
+    def _keep(self, kind: str, arguments: dict[str, Any]) -> None:
+        self._unsent.mkdir(parents=True, exist_ok=True)
+        draft = self._unsent / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.new"
+        draft.write_text(json.dumps([kind, arguments]), encoding="utf-8")
+        if kind == "artifact":
+            copy = self._unsent / arguments["run_id"] / arguments["name"]
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(arguments["file"], copy)
+        draft.rename(draft.with_suffix(".json"))
 
 
 class Stores:
     def __init__(self, directory: Path, uri: str | None, experiment: str | None) -> None:
         self.directory = directory
         self._name = experiment or default_experiment()
-        self._id = None if experiment else os.environ.get("MLFLOW_EXPERIMENT_ID")
+        self._given_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
         self._local: Store | None = None
+        self._later: dict[tuple[str, str | None], Store] = {}
         self._lock = threading.Lock()
-        self._down_until = 0.0
-        self.chosen = self._open(uri) if uri else self.local()
+        self.chosen = self._open(uri, None if experiment else self._given_id) if uri else self.local()
+        self.chosen.resend()
 
     def local(self) -> Store:
         with self._lock:
-            self._local = self._local or _open_folder(self.directory, self._name)
+            if not self._local:
+                uri = open_folder(self.directory)
+                artifacts = (self.directory / uuid.uuid4().hex[:8]).as_uri()
+                self._local = Store(uri, _experiment(MlflowClient(uri), self._name, artifacts), self.directory)
             return self._local
 
-    def available(self) -> Store:
-        return self.local() if time.monotonic() < self._down_until else self.chosen
-
-    def is_fallback(self, store: Store) -> bool:
-        return store is self._local and store is not self.chosen
-
-    def experiment_id(self, store: Store) -> str:
-        """Where a new run goes: MLflow's active experiment, which users may have changed since `track`."""
-        active = store is self.chosen and mlflow.get_tracking_uri() == store.uri
-        return private.active_experiment_id() if active else store.experiment.experiment_id
-
-    def fall_back(self, uri: str, error: Exception) -> Store:
-        """The local store, in place of the one at `uri` that has just raised `error`."""
-        if uri == sqlite_uri(self.directory):
-            raise error
-        if time.monotonic() >= self._down_until:
-            message = "The MLflow store at %s failed, so runs and traces are kept in %s for now: %s"
-            logger.warning(message, redact(uri), self.directory, redact(str(error))[:300])
-        self._down_until = time.monotonic() + RETRY_SERVER_AFTER_SECONDS
-        return self.local()
-
-    def write_traces(self, documents: list[Document]) -> None:
-        groups = defaultdict(list)
-        for document in documents:
-            groups[document.source.trace.uri, document.info.experiment_id].append(document)
-        for (uri, experiment_id), group in groups.items():
-            store = self.available()
-            try:
-                if store is self.chosen:
-                    _write(self._store_of(uri, experiment_id), group)
-                    continue
-            except Exception as error:
-                store = self.fall_back(uri, error)
-            _write(store, group)
-
-    def _store_of(self, uri: str, experiment_id: str | None) -> Store:
-        """Users may have moved on with `mlflow.set_experiment` or `mlflow.set_tracking_uri`."""
-        if (uri, experiment_id) == (self.chosen.uri, self.chosen.experiment.experiment_id):
+    def current(self) -> Store:
+        """Users may have moved on since, with `mlflow.set_tracking_uri` or `mlflow.set_experiment`."""
+        place = uri, experiment_id = mlflow.get_tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if uri == self.chosen.uri and experiment_id in (self._given_id, self.chosen.experiment_id):
             return self.chosen
-        return Store(uri, MlflowClient(uri).get_experiment(experiment_id or "0"))
+        if place not in self._later:
+            experiment = Experiment(experiment_id or self.chosen.experiment_id, self._name, "", "active")
+            self._later[place] = Store(uri, experiment, self.directory)
+        return self._later[place]
 
-    def _open(self, uri: str) -> Store:
+    def _open(self, uri: str, experiment_id: str | None) -> Store:
+        name = self._name
+        if uri.startswith("databricks") and not name.startswith("/"):  # There, a name is a path in the workspace.
+            name = f"/Shared/{name}"
         try:
             client = MlflowClient(uri)
-            return Store(uri, client.get_experiment(self._id) if self._id else _experiment(client, self._name))
+            experiment = client.get_experiment(experiment_id) if experiment_id else _experiment(client, name)
+            return Store(uri, experiment, self.directory)
         except KitError:
             raise
         except Exception as error:
-            if uri.startswith(("http://", "https://")):
-                return self.fall_back(uri, error)
-            raise KitError(
-                redact(f"MLFLOW_TRACKING_URI is {uri}, which cannot be opened: {error} Correct or unset it.")
-            ) from None
+            if not uri.startswith(("http://", "https://")):
+                raise KitError(
+                    redact(f"MLFLOW_TRACKING_URI is {uri}, which cannot be opened: {error} Correct or unset it.")
+                ) from None
+            message = "The MLflow server at %s does not answer, so runs and traces are kept in %s: %s"
+            logger.warning(message, redact(uri), self.directory, redact(str(error))[:300])
+            return self.local()
 
 
-def _open_folder(directory: Path, experiment: str) -> Store:
-    database, uri = directory / DATABASE, sqlite_uri(directory)
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        sqlite.create(database)
-        sqlite.check_writable(database)
-        private.open_store(uri, directory.as_uri())
-        return Store(uri, _experiment(MlflowClient(uri), experiment))
-    except (OSError, sqlite3.Error, MlflowException) as error:
-        raise KitError(
-            f"Cannot keep runs in {directory}: {getattr(error, 'strerror', None) or error}. "
-            "Work in a folder that you can write to, give kit.track() one, or set MLFLOW_TRACKING_URI."
-        ) from error
-
-
-def _experiment(client: MlflowClient, name: str) -> Experiment:
+def _experiment(client: MlflowClient, name: str, artifacts: str | None = None) -> Experiment:
     if not (experiment := client.get_experiment_by_name(name)):
         try:
-            return client.get_experiment(client.create_experiment(name))
+            return client.get_experiment(client.create_experiment(name, artifacts))
         except MlflowException:
             if not (experiment := client.get_experiment_by_name(name)):  # Else another process has just made it.
                 raise
     if experiment.lifecycle_stage != "active":
         raise KitError(f"The MLflow experiment {name!r} was deleted. Restore it, or give kit.track() another name.")
     return experiment
-
-
-def _write(store: Store, documents: list[Document]) -> None:
-    experiment = store.experiment
-    for document in documents:
-        document.info.trace_location = TraceLocation.from_experiment_id(experiment.experiment_id)
-        # Asked only now, because a run that moves to the local store gets a new id there.
-        if (run := document.source.trace.run) and (run_id := run.id_in(store)):
-            document.info.trace_metadata["mlflow.sourceRun"] = run_id
-    in_bulk = store.uri.startswith("sqlite:///") and private.allows_bulk_writes()
-    if in_bulk and (whole := [each for each in documents if not each.source.trace.continues_another_process]):
-        database = Path(make_url(store.uri).database or "").absolute()
-        sqlite.write(database, experiment.experiment_id, experiment.artifact_location, whole)
-    for document in documents:
-        source = document.source
-        if source.trace.continues_another_process:
-            private.send(store.uri, None, experiment.experiment_id, document.contents)
-        elif not in_bulk:
-            private.send(store.uri, document.info, experiment.experiment_id, document.contents)
-        private.send_extras(store.uri, document.info.trace_id, source.spans, source.prompts)

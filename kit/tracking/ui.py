@@ -9,8 +9,8 @@ from pathlib import Path
 
 from kit.errors import KitError
 from kit.redaction import redact
+from kit.tracking.environment import MLFLOW_DEFAULTS, environment_defaults
 from kit.tracking.location import DATABASE, DEFAULT_FOLDER, sqlite_uri
-from kit.tracking.patching import MLFLOW_DEFAULTS, environment_defaults
 
 HOST = "127.0.0.1"
 
@@ -22,18 +22,23 @@ def serve(
     folder = Path(directory).expanduser().resolve()
     uri = _store(folder)
     with _listen(port) as listener, environment_defaults(MLFLOW_DEFAULTS):
+        from mlflow import MlflowClient
         from werkzeug.serving import make_server
 
         from kit.tracking import private
+        from kit.tracking.folder import open_folder
 
+        if uri == sqlite_uri(folder) and os.access(folder, os.W_OK):
+            open_folder(folder)  # It may have moved.
         try:
-            app, experiment_id = private.web_app(uri, folder.as_uri())
+            [newest] = MlflowClient(uri).search_experiments(max_results=1, order_by=["creation_time DESC"])
+            app = private.web_app(uri, folder.as_uri())
         except Exception as error:
             raise KitError(redact(f"MLflow cannot open {uri}: {error}")) from None
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module="mlflow")  # Its own deprecations, which no user can mend.
         server = make_server(HOST, port, app, threaded=True, fd=listener.fileno())
-        ready(f"http://{HOST}:{listener.getsockname()[1]}/#/experiments/{experiment_id}/runs")
+        ready(f"http://{HOST}:{listener.getsockname()[1]}/#/experiments/{newest.experiment_id}/runs")
         server.serve_forever()
 
 

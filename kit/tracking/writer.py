@@ -1,99 +1,90 @@
-"""Writing finished traces in batches, off the threads that produce them."""
+"""Storing finished traces in batches, off the threads that make them."""
 
 import logging
-import sqlite3
+import multiprocessing
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from mlflow.entities import Trace
 
 from kit.redaction import redact
-from kit.tracking import private
-from kit.tracking.documents import Document, Masker, Snapshot, document
+from kit.tracking.helper import Helper
+from kit.tracking.masking import Masker, finished_trace
+from kit.tracking.stores import Store
 
 DELAY_SECONDS = 0.3
-# With this much waiting, the thread that finishes a trace writes the batch itself. That bounds memory.
+# With so many waiting, the thread that finishes a trace stores the batch itself. That bounds memory.
 MOST_TRACES = 128
-MOST_CHARACTERS = 16_000_000
-# While the disk is full or the store is locked, so many batches wait in memory for it.
-MOST_BATCHES_HELD = 64
-_PASSING = (sqlite3.OperationalError, OSError)
+# So many in one batch are a load that repays the start of a second process.
+BUSY_TRACES = 16
 
 logger = logging.getLogger(__name__)
 
 
+class Finished(NamedTuple):
+    trace: Trace
+    outputs: dict[str, Any]
+    store: Store
+    follows_run: bool
+
+
 class Writer:
-    def __init__(self, store: Callable[[list[Document]], None]) -> None:
-        self._store = store
+    def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        """Start empty. A forked child must not write its parent's traces, nor wait for its parent's locks."""
-        self._pending: list[Snapshot] = []
-        self._held: deque[list[Snapshot]] = deque()
-        self._characters = 0
+        """Start empty. A forked child must not store its parent's traces, nor wait for its parent's locks."""
+        self._pending: list[Finished] = []
         self._timer: threading.Timer | None = None
         self._lock = threading.Lock()
-        self._writing = threading.RLock()
+        self._helper = Helper()
+        self.writing = threading.RLock()
 
-    def submit(self, snapshot: Snapshot) -> None:
-        size = snapshot.size()
+    def submit(self, finished: Finished) -> None:
         with self._lock:
-            self._pending.append(snapshot)
-            self._characters += size
-            full = len(self._pending) >= MOST_TRACES or self._characters >= MOST_CHARACTERS
-            scheduled = self._schedule()
-        if full or not scheduled or private.is_awaited(snapshot.trace):
+            self._pending.append(finished)
+            later = len(self._pending) < MOST_TRACES and self._schedule()
+        if not later:
             self.flush()
 
     def flush(self) -> None:
         """Return once every trace submitted so far is stored."""
-        with self._writing:
+        with self.writing:
             with self._lock:
-                batch, self._pending, self._characters = self._pending, [], 0
-                timer, self._timer = self._timer, None
+                batch, timer, self._timer = self._pending[:], self._timer, None
             if timer:
                 timer.cancel()
-            self._held += [batch] if batch else []
-            while self._held:
-                batch = self._held.popleft()
-                try:
-                    self._write(batch)
-                except BaseException as error:  # Also Ctrl-C. Writing a trace twice is harmless.
-                    self._held.appendleft(batch)
-                    if not isinstance(error, _PASSING):
-                        raise
-                    self._hold(error)
-                    return
+            if len(batch) >= BUSY_TRACES:
+                self._helper.start()
+            for store, traces in _by_store(batch).items():
+                store.send("traces", {"traces": traces}, self._helper.write)
+            with self._lock:  # Only now, so that Ctrl-C loses none. Storing a trace twice is harmless.
+                del self._pending[: len(batch)]
 
-    def _hold(self, error: Exception) -> None:
-        if len(self._held) > MOST_BATCHES_HELD:
-            logger.error("%d traces could not be stored: %s", len(self._held.pop()), redact(str(error)))
-        else:
-            waiting = sum(map(len, self._held))
-            logger.warning("%d traces wait in memory until the store can be written: %s", waiting, redact(str(error)))
+    def close(self) -> None:
+        with self.writing:
+            self.flush()
+            self._helper.stop()
 
     def _schedule(self) -> bool:
-        if self._timer:
-            return True
-        if not threading.main_thread().is_alive():
+        # A pool kills its workers, which are daemons, as soon as it has their results.
+        if multiprocessing.current_process().daemon or not threading.main_thread().is_alive():
             return False
-        # Not a daemon, so Python waits for it at exit, also in a multiprocessing child, which skips `atexit`.
-        self._timer = threading.Timer(DELAY_SECONDS, self.flush)
-        self._timer.name, self._timer.daemon = "kit-trace-writer", False
-        self._timer.start()
+        if not self._timer:
+            # Not a daemon, so Python waits for it at exit, also in a child process, which skips `atexit`.
+            self._timer = threading.Timer(DELAY_SECONDS, self.flush)
+            self._timer.name, self._timer.daemon = "kit-trace-writer", False
+            self._timer.start()
         return True
 
-    def _write(self, batch: list[Snapshot]) -> None:
-        masker = Masker()
+
+def _by_store(batch: list[Finished]) -> dict[Store, list[dict[str, Any]]]:
+    groups, masker = defaultdict(list), Masker()
+    for trace, outputs, store, follows_run in batch:
+        own = None if follows_run or not trace.info.trace_location else trace.info.experiment_id
         try:
-            self._store([document(snapshot, masker) for snapshot in batch])
-        except (TypeError, ValueError, OverflowError) as error:
-            if len(batch) == 1:
-                logger.error("Trace %s cannot be stored: %s", batch[0].trace.info.trace_id, redact(repr(error)))
-                return
-            for snapshot in batch:
-                self._write([snapshot])
-        except _PASSING:
-            raise
+            groups[store].append(finished_trace(trace, outputs, masker) | {"experiment": own or store.experiment_id})
         except Exception as error:
-            logger.error("%d traces could not be stored: %s", len(batch), redact(str(error)))
+            logger.error("Trace %s cannot be stored: %s", trace.info.trace_id, redact(repr(error)))
+    return groups

@@ -1,7 +1,9 @@
+import os
 import subprocess
 import sys
 import textwrap
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +42,11 @@ def python():
 
     def run(source):
         done = subprocess.run(
-            [sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=300
+            [sys.executable, "-c", textwrap.dedent(source)],
+            capture_output=True,
+            text=True,
+            timeout=300,
+            env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
         )
         assert done.returncode == 0, done.stderr
         return done

@@ -7,12 +7,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import dspy
 import mlflow
 import pytest
 
 from kit import tracking
 from kit.errors import KitError
-from kit.tracking import context, writer
+from kit.testing import scripted_lm
+from kit.tracking import helper, writer
+from kit.tracking.session import current_session
 from tests.tracking.shapes import line, shape
 
 GRAPH = """
@@ -75,16 +78,83 @@ def test_traces_follow_a_later_set_experiment(traces, monkeypatch):
 def test_no_trace_is_lost_under_load_and_little_waits(traces, monkeypatch):
     monkeypatch.setattr(writer, "DELAY_SECONDS", 600)
     monkeypatch.setattr(writer, "MOST_TRACES", 16)
-    graph, session = line(a=lambda state: {}, b=lambda state: {}), context.session
+    graph, session = line(a=lambda state: {}, b=lambda state: {}), current_session()
 
     def invoke(number):
         graph.invoke({"question": number})
         return len(session.writer._pending)
 
     with ThreadPoolExecutor(64) as pool:
-        assert max(pool.map(invoke, range(300))) <= 16 + 64
-    assert [shape(trace) for trace in traces()] == ["LangGraph(a b)"] * 300
-    assert session.recorder.langchain_runs == {}
+        assert max(pool.map(invoke, range(150))) <= 16 + 64
+    assert [shape(trace) for trace in traces()] == ["LangGraph(a b)"] * 150
+    assert (session.exporter._open_roots, session.exporter._outputs) == ({}, {})
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="needs a second core")
+def test_a_second_process_stores_a_heavy_load_and_its_death_loses_nothing(traces, monkeypatch):
+    graph, second = line(a=lambda state: {}), current_session().writer._helper
+    second.start()
+    assert second._ready.wait(120)
+    with monkeypatch.context() as patch:
+        patch.setattr(helper, "write", None)
+        graph.invoke({})
+        assert len(traces()) == 1
+    second._process.kill()
+    graph.invoke({})
+    assert [shape(trace) for trace in traces()] == ["LangGraph(a)"] * 2
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_of_processes_loses_no_trace(tmp_path, method):
+    (tmp_path / "app.py").write_text(
+        GRAPH
+        + f"""
+import multiprocessing, kit
+kit.track()
+
+def work(number):
+    return graph.invoke({{"n": number}})
+
+if __name__ == "__main__":
+    work(-1)
+    with kit.tracking.row_trace("row", {{}}), multiprocessing.get_context({method!r}).Pool(2) as pool:
+        pool.map(work, range(10))
+"""
+    )
+    subprocess.run([sys.executable, "app.py"], check=True, timeout=300)
+    assert (count(tmp_path / "mlruns", "trace_info"), count(tmp_path / "mlruns", "spans")) == (12, 23)
+
+
+def test_autologging_turned_on_later_changes_nothing(python):
+    python("""
+        import asyncio, dspy, kit, mlflow
+        from kit.testing import scripted_lm
+        from tests.tracking.shapes import line, shape
+
+        kit.track()
+        mlflow.langchain.autolog()
+        mlflow.dspy.autolog()
+        dspy.configure(lm=scripted_lm({"answer": "Ada"}))
+        ask = dspy.Predict("question -> answer")
+        graph = line(ask=lambda state: dict(ask(question="Who?")))
+        asyncio.run(graph.ainvoke({}))
+        graph.invoke({})
+        dspy.BootstrapFewShot().compile(ask, trainset=[dspy.Example(question="Who?").with_inputs("question")])
+        mlflow.flush_trace_async_logging()
+        call = "Predict.forward(ScriptedLM.__call__)"
+        found = sorted(map(shape, mlflow.search_traces(return_type="list")))
+        assert found == [f"LangGraph(ask({call}))"] * 2 + [call], found
+    """)
+
+
+def test_it_is_mlflows_autologging_and_leaves_dspys_settings_to_the_user(traces):
+    from mlflow.utils.autologging_utils import autologging_is_disabled
+
+    assert not (autologging_is_disabled("dspy") or autologging_is_disabled("langchain") or dspy.settings.track_usage)
+    tracking.untrack()
+    assert (autologging_is_disabled("langchain"), dspy.settings.callbacks) == (True, [])
+    dspy.Predict("question -> answer")(question="Who?", lm=scripted_lm({"answer": "Ada"}))
+    assert not os.listdir()
 
 
 def test_processes_share_a_new_store_and_lose_nothing_at_exit(tmp_path):

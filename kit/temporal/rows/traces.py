@@ -3,30 +3,28 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from kit import tracking
+from kit import context, tracking
 from kit.bridge.discovery import inputs_of
 from kit.evaluation.rows import Row
 from kit.evaluation.runner import Job
 from kit.temporal.rows.workflows import Tracing
-from kit.tracking import context
+from kit.tracking.session import current_session
 
 
 def current_tracing() -> Tracing | None:
-    if not context.session:
+    if not (session := current_session()):
         return None
-    experiment, run = context.session.stores.chosen.experiment, context.current_run.get()
+    run = context.current().tracking_run
+    experiment = ((run and run.store) or session.stores.chosen).experiment
     # One store has many addresses, but an experiment's moment of birth is the same through all of them.
     return Tracing(experiment.name, f"{experiment.experiment_id}/{experiment.creation_time}", run.id if run else None)
 
 
 def reaches(wanted: Tracing | None) -> bool:
-    """Whether this process's traces go to that experiment, and not to a local folder because its server is down."""
-    session, own = context.session, current_tracing()
-    return bool(
-        wanted and session and own and own.store == wanted.store and session.stores.available() is session.stores.chosen
-    )
+    """Whether this process's traces go to that experiment."""
+    own = current_tracing()
+    return bool(wanted and own and own.store == wanted.store)
 
 
 def summarize(job: Job, row: Row, worker: str) -> None:
@@ -36,15 +34,6 @@ def summarize(job: Job, row: Row, worker: str) -> None:
         row.trace_id = trace.id
         if trace.id:
             trace.finish(row.outputs, {"score": row.score, **row.parts}, row.feedback, row.error)
-
-
-class _CallersRun(tracking.Run):
-    def __init__(self, run_id: str | None) -> None:
-        super().__init__()
-        self._run_id = run_id
-
-    def id_in(self, store: Any) -> str | None:
-        return None if context.session and context.session.stores.is_fallback(store) else self._run_id
 
 
 class Follower:
@@ -63,13 +52,13 @@ class Follower:
         with self._lock:
             own = current_tracing()
             if not self._rows and (own is None or own.experiment != wanted.experiment):
-                tracking.track(context.session.stores.directory if context.session else "mlruns", wanted.experiment)
+                session = current_session()
+                tracking.track(session.stores.directory if session else "mlruns", wanted.experiment)
             self._rows += 1
-        token = context.current_run.set(_CallersRun(wanted.run_id if reaches(wanted) else None))
         try:
-            yield
+            with context.using(tracking_run=tracking.TrackedRun(id=wanted.run_id if reaches(wanted) else None)):
+                yield
         finally:
-            context.current_run.reset(token)
             tracking.flush()  # A row that is reported must not lose its trace to a kill.
             with self._lock:
                 self._rows -= 1

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from kit.redaction import redact
 
@@ -21,16 +20,16 @@ MLFLOW_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_ASYNC_TRACE_LOGGING_RETRY_TIMEOUT": "5",
 }
-
-
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+TRACING_DEFAULTS = {
+    # MLflow forgets an open trace after an hour, or when a thousand others are open.
+    "MLFLOW_TRACE_BUFFER_MAX_SIZE": "1000000",
+    "MLFLOW_TRACE_BUFFER_TTL_SECONDS": "31536000",
+    # Else `random.seed` makes two traces share an id, and tracing uses up a program's random numbers.
+    "MLFLOW_TRACE_USE_ISOLATED_RANDOM_ID_GENERATOR": "true",
+    # Else an image is stored again for every span that is handed it, each time as a file.
+    "MLFLOW_TRACE_EXTRACT_ATTACHMENTS": "false",
+    "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "true",
+}
 
 
 @contextmanager
@@ -59,3 +58,26 @@ def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def variables_kept(*names: str) -> Iterator[None]:
+    """MLflow's setters also export their values, which would send a child process's runs to this process's store."""
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def only_warnings(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

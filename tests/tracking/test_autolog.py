@@ -1,4 +1,5 @@
 import asyncio
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,23 +12,21 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
-from kit import tracking
+import kit
+from kit import context, tracking
 from kit.models.meter import meter
 from kit.testing import scripted_chat_model, scripted_lm
-from kit.tracking import langchain_spans
+from kit.tracking import masking
 from tests.tracking.shapes import State, line, shape, span
 
 QUESTION = {"question": "Who?"}
+CALL = "Predict.forward(ScriptedLM.__call__)"
 
 
 def predictor(**options):
     predict = dspy.Predict("question -> answer")
     predict.lm = scripted_lm({"answer": "Ada"}, name="model", **options)
     return predict
-
-
-def call_shape(predict):
-    return f"Predict({predict.lm.model})"
 
 
 def route(state):
@@ -70,8 +69,8 @@ def test_a_run_is_one_rightly_nested_trace(traces, way, async_nodes):
     graph = fan_out(ask_async if async_nodes else ask)
     WAYS[way](graph)
     WAYS[way](graph)
-    work = f"mine({call_shape(predict)})"
-    expected = f"LangGraph(ask({work}) ask({work}) route sub(LangGraph(inner({work}))))"
+    work = f"mine({CALL})"
+    expected = f"LangGraph(__start__(route) ask({work}) ask({work}) sub(LangGraph(inner({work}))))"
     assert [shape(trace) for trace in traces()] == [expected] * 2
 
 
@@ -85,7 +84,7 @@ def test_a_model_call_in_a_router_stays_in_the_trace(traces, way):
     builder = StateGraph(State).add_node("Ada", lambda state: {}).add_node("end", lambda state: {})
     builder.add_conditional_edges(START, choose, ["Ada"]).add_conditional_edges("Ada", choose, {"Ada": "end"})
     WAYS[way](builder.compile())
-    assert [shape(trace) for trace in traces()] == ["LangGraph(Ada(choose(Predict(model))) choose(Predict(model)) end)"]
+    assert [shape(trace) for trace in traces()] == [f"LangGraph(Ada(choose({CALL})) __start__(choose({CALL})) end)"]
 
 
 def test_interleaved_streams_stay_apart(traces):
@@ -113,7 +112,7 @@ def test_batches_of_both_libraries_nest_under_their_node(traces):
 
     line(many=many).invoke(QUESTION)
     [trace] = traces()
-    inside = [call_shape(predict)] * 2 + ["RunnableSequence(first second)"] * 2
+    inside = [CALL] * 2 + ["RunnableSequence(first second)"] * 2
     assert shape(trace) == f"LangGraph(many({' '.join(inside)}))"
 
 
@@ -155,7 +154,7 @@ def test_prompts_replies_tokens_and_cost_agree_with_the_meter(traces, way):
     first, second = trace.search_spans(span_type="CHAT_MODEL")
     assert first.inputs["messages"] == predict.lm.prompts[0].messages
     assert "Ada" in str(first.outputs)
-    assert second.inputs == {"messages": [{"role": "user", "content": "Who else?"}]}
+    assert [(each["role"], each["content"]) for each in second.inputs["messages"]] == [("user", "Who else?")]
     assert second.outputs["choices"][0]["message"]["content"] == "Grace"
     assert [each.llm_cost["total_cost"] for each in (first, second)] == [call.dollars for call in measured.calls]
     assert trace.info.token_usage["total_tokens"] == measured.usage.tokens > 0
@@ -186,7 +185,7 @@ def test_a_replayed_call_is_shown_but_not_billed(traces):
     billed, replayed = traces()
     assert not replayed.info.token_usage
     assert (
-        span(replayed, predict.lm.model).attributes["kit.replayed"]["total_tokens"]
+        span(replayed, "ScriptedLM.__call__").attributes["kit.replayed"]["total_tokens"]
         == billed.info.token_usage["total_tokens"]
     )
 
@@ -225,8 +224,8 @@ def test_mlflows_switches_and_untraced_silence_only_what_they_should(traces, mon
         pool.submit(graph.invoke, {"question": "heard"}).result()
     mlflow.tracing.disable()
     graph.invoke({"question": "disabled"})
-    mlflow.tracing.enable()
     monkeypatch.setenv("MLFLOW_TRACE_SAMPLING_RATIO", "0")
+    mlflow.tracing.enable()
     graph.invoke({"question": "not sampled"})
     assert [trace.data.spans[0].inputs for trace in traces()] == [{"question": "heard"}]
 
@@ -262,14 +261,85 @@ def test_odd_values_never_cost_a_trace(traces):
     generator = (number for number in range(3))
     for value in (cycle, {(1, 2): 3}, "cut \ud83d", "nul \0", float("nan"), b"\xff", generator, dspy.Example(a={1})):
         line(a=lambda state: {}).invoke({"question": value})
-    assert [shape(trace) for trace in traces()] == ["LangGraph(a)"] * 8
+    assert [shape(trace) for trace in traces()] == ["LangGraph"] + ["LangGraph(a)"] * 7
     assert list(generator) == [0, 1, 2]
 
 
 def test_a_long_run_does_not_store_its_state_at_every_step(traces, monkeypatch):
-    monkeypatch.setattr(langchain_spans, "MOST_STATE_CHARACTERS", 1000)
+    monkeypatch.setattr(masking, "MOST_STATE_CHARACTERS", 1000)
     line(**{f"step{n}": lambda state: {"notes": ["x" * 400]} for n in range(6)}).invoke(QUESTION)
     [trace] = traces()
     assert span(trace, "step1").inputs["notes"] == ["x" * 400]
-    assert span(trace, "step5").inputs == langchain_spans.STATE_LEFT_OUT
+    assert span(trace, "step5").inputs == masking.STATE_LEFT_OUT
     assert span(trace, "step5").outputs == {"notes": ["x" * 400]}
+
+
+def test_runs_awaited_one_after_another_are_traces_of_their_own(traces):
+    predict, chat = predictor(), scripted_chat_model("Grace")
+
+    async def both(state):
+        await chat.ainvoke("Who?")
+        await predict.acall(question="Who?")
+
+    async def main():
+        for runnable in (line(both=both), RunnableLambda(str, name="plain"), line(both=both)):
+            await runnable.ainvoke(QUESTION)
+        await chat.ainvoke("Who?")
+        await predict.acall(question="Who?")
+
+    asyncio.run(main())
+    name = type(chat).__name__
+    run = f"LangGraph(both({CALL} {name}))"
+    assert [shape(trace) for trace in traces()] == [run, "plain", run, name, CALL]
+
+
+@pytest.mark.parametrize("track_usage", [False, True])
+def test_the_traces_totals_are_the_reports_and_a_replay_adds_nothing(traces, track_usage):
+    predict, chat = predictor(price=(1, 2), cache=True), scripted_chat_model("One two", price=(3, 4))
+
+    class Both(dspy.Module):
+        def forward(self, question):
+            (RunnableLambda(str) | chat).batch([question, f"And {question}"])
+            return [predict(question=f"{question} {number}") for number, _ in enumerate(chat.stream(f"{question}!"))][0]
+
+    graph = line(both=lambda state: {"answer": Both()(question=state["question"]).answer})
+    rows = [dspy.Example(question=text).with_inputs("question") for text in ("Who?", "Why?")]
+    for replayed in (False, True):
+        with dspy.context(track_usage=track_usage):
+            report = kit.evaluate(graph, lambda example, prediction: True, rows)
+        found = [trace.info for trace in traces(run_id=report.run_id)]
+        assert (len(found), report.score, report.usage.replayed.calls > 0) == (2, 1, replayed)
+        assert sum((info.token_usage or {}).get("total_tokens", 0) for info in found) == report.usage.tokens
+        assert sum((info.cost or {}).get("total_cost", 0) for info in found) == pytest.approx(report.usage.dollars)
+
+
+def test_a_tuned_graphs_fingerprint_and_drift_are_tags(traces):
+    def drift(state):
+        for mark in context.trace_markers:
+            mark({"kit.drift": "edited"})
+
+    line(drift=drift).with_config(metadata={"kit_program": "abc"}).invoke(QUESTION)
+    drift({})
+    [trace] = traces()
+    assert (trace.info.tags["kit.program"], trace.info.tags["kit.drift"]) == ("abc", "edited")
+
+
+def test_tracing_and_a_programs_random_numbers_leave_each_other_alone(traces):
+    graph = line(draw=lambda state: {"answer": random.random()})
+    random.seed(1)
+    with tracking.untraced():
+        expected = graph.invoke(QUESTION)
+    for _ in range(2):
+        random.seed(1)
+        assert graph.invoke(QUESTION) == expected
+    assert len(traces()) == 2
+
+
+def test_a_trace_continues_in_another_service(traces):
+    def serve(headers):
+        with mlflow.tracing.set_tracing_context_from_http_request_headers(headers):
+            line(a=lambda state: {}).invoke(QUESTION)
+
+    with mlflow.start_span("client"), ThreadPoolExecutor() as pool:
+        pool.submit(serve, mlflow.tracing.get_tracing_context_headers_for_http_request()).result()
+    assert [shape(trace) for trace in traces()] == ["client(LangGraph(a))"]

@@ -1,0 +1,157 @@
+"""A finished trace as plain data, with its secrets masked and its pauses and totals put right."""
+
+import json
+from base64 import b64encode
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mlflow.entities import Assessment, Trace, TraceInfo, TraceState
+
+from kit.redaction import MASK, Redactor, is_secret_field
+from kit.tracking import private
+from kit.tracking.text import storable, to_json
+
+INPUTS, OUTPUTS = "mlflow.spanInputs", "mlflow.spanOutputs"
+TOKENS, COST, MODEL = "mlflow.chat.tokenUsage", "mlflow.llm.cost", "mlflow.llm.model"
+USAGE, REPLAYED, ROW = "kit.usage", "kit.replayed", "kit.row"
+
+# Every node is handed the whole state, so a long run would store its history once a step.
+MOST_STATE_CHARACTERS = 4_000_000
+STATE_LEFT_OUT = "[left out: this trace holds enough copies of the state; see the earlier steps' outputs]"
+# LangGraph pauses and jumps by raising, and Python stops a stream or a task that way.
+_PAUSES = {"GraphInterrupt", "NodeInterrupt"}
+_NO_FAILURES = {*_PAUSES, "GraphBubbleUp", "GraphDrained", "ParentCommand", "GeneratorExit", "CancelledError"}
+
+Data = dict[str, Any]
+
+
+class Masker:
+    """Spans repeat each other's values, so each distinct one is searched once."""
+
+    def __init__(self) -> None:
+        self._redactor = Redactor()
+        self._documents: dict[str, str] = {}
+
+    def text(self, text: str) -> str:
+        return storable(self._redactor.text(text))
+
+    def value(self, value: Any) -> Any:
+        return json.loads(self.attribute("", to_json(value)))
+
+    def labels(self, labels: Mapping[str, Any]) -> dict[str, str]:
+        return {key: MASK if is_secret_field(key, value) else self.text(str(value)) for key, value in labels.items()}
+
+    def attribute(self, key: str, value: Any) -> str:
+        document = value if isinstance(value, str) else to_json(value)
+        if document[:1] == '"' and is_secret_field(key, document):
+            return f'"{MASK}"'
+        if document not in self._documents:
+            try:
+                self._documents[document] = storable(self._redactor.json(document))
+            except (ValueError, RecursionError):  # An attribute set through OpenTelemetry need not be JSON.
+                return self.text(document)
+        return self._documents[document]
+
+
+def finished_span(span: Data, masker: Masker) -> Data:
+    """`span` is from `Span.to_dict()`, whose attributes are JSON texts."""
+    attributes = {key: masker.attribute(key, value) for key, value in span["attributes"].items()}
+    status = {"code": span["status"]["code"], "message": masker.text(span["status"]["message"] or "")}
+    # A key that is streamed token by token would be in no one event, and the reply is in the outputs.
+    events = [event for event in span["events"] if event["name"] != "new_token"]
+    if raised := {(event["attributes"] or {}).get("exception.type") for event in events} & _NO_FAILURES:
+        status, events = {"code": "STATUS_CODE_OK", "message": ""}, [e for e in events if e["name"] != "exception"]
+        attributes |= {"mlflow.spanLogLevel": "10", "kit.paused" if raised & _PAUSES else "kit.stopped": "true"}
+    _set_totals(span["name"], attributes)
+    rest = {"events": events, "links": span.get("links", [])}
+    masked = masker.value(rest) if any(rest.values()) else rest
+    return span | masked | {"name": masker.text(span["name"]), "attributes": attributes, "status": status}
+
+
+def _set_totals(name: str, attributes: dict[str, str]) -> None:
+    """Count what the kit's meter counted. MLflow also counts replays, and lets a module hide the calls in it."""
+    usage = attributes.pop(USAGE, None)
+    if usage or REPLAYED in attributes or name.endswith(".forward"):
+        attributes.pop(TOKENS, None)
+        attributes.pop(COST, None)
+    for key, suffix in ((TOKENS, "_tokens"), (COST, "_cost")):
+        if figures := {name: amount for name, amount in json.loads(usage or "{}").items() if name.endswith(suffix)}:
+            attributes[key] = json.dumps(figures)
+    if (
+        usage and TOKENS in attributes and COST not in attributes and MODEL in attributes
+    ):  # The store would guess a price from the name.
+        attributes.setdefault("model", attributes.pop(MODEL))
+
+
+def finished_trace(trace: Trace, outputs: Mapping[str, Any], masker: Masker) -> Data:
+    """`outputs` are those of spans that ended by raising, by span id. A part of another process's trace has no info."""
+    spans, state_size = [], 0
+    for each in trace.data.spans:
+        span = each.to_dict()
+        if each.span_id in outputs:
+            span["attributes"][OUTPUTS] = to_json(outputs[each.span_id])
+        if span["attributes"].get("mlflow.spanType") == '"CHAIN"' and INPUTS in span["attributes"]:
+            if state_size > MOST_STATE_CHARACTERS:
+                span["attributes"][INPUTS] = json.dumps(STATE_LEFT_OUT)
+            state_size += len(span["attributes"][INPUTS])
+        spans.append(finished_span(span, masker))
+    return {
+        "info": _info(trace, spans, masker).to_dict() if trace.info.trace_location else None,
+        "spans": spans,
+        "attachments": {name: b64encode(content).decode() for name, content in private.attachments(trace).items()},
+    }
+
+
+def _info(trace: Trace, spans: list[Data], masker: Masker) -> TraceInfo:
+    info, root, raw = trace.info, spans[0], trace.data.spans[0].to_dict()
+    metadata, tags = masker.labels(info.trace_metadata), masker.labels(info.tags)
+    previews = {}
+    for key, short, field in ((INPUTS, "mlflow.traceInputs", "request"), (OUTPUTS, "mlflow.traceOutputs", "response")):
+        preview = getattr(info, f"{field}_preview")
+        if (whole := root["attributes"].get(key)) != raw["attributes"].get(key):  # A preview may cut a key in two.
+            preview, metadata[short] = whole[:1000], whole[:250]
+        previews[f"{field}_preview"] = preview and masker.text(preview)
+    for attribute, key in ((TOKENS, "mlflow.trace.tokenUsage"), (COST, "mlflow.trace.cost")):
+        metadata.pop(key, None)
+        if total := _total(spans, attribute):
+            metadata[key] = json.dumps(total)
+    size = sum(len(text) for span in spans for text in span["attributes"].values())
+    metadata["mlflow.trace.sizeStats"] = json.dumps({"total_size_bytes": size, "num_spans": len(spans)})
+    if ROW in root["attributes"]:  # A row's thread is thrown away, and would only crowd the list of sessions.
+        metadata.pop("mlflow.trace.session", None)
+    if any("kit.paused" in span["attributes"] for span in spans):
+        tags["kit.paused"] = "true"
+    return replace(
+        info,
+        state=TraceState.OK if root["status"]["code"] != raw["status"]["code"] else info.state,
+        client_request_id=info.client_request_id and masker.text(info.client_request_id),
+        trace_metadata=metadata,
+        tags=tags,
+        assessments=[
+            _masked_assessment(each, f"{info.trace_id}-{n}", masker) for n, each in enumerate(info.assessments)
+        ],
+        **previews,
+    )
+
+
+def _total(spans: list[Data], attribute: str) -> dict[str, float]:
+    """The sum over the outermost spans that have the attribute: one model that wraps another is one call."""
+    by_id = {span["span_id"]: span for span in spans}
+
+    def above(span: Data) -> Iterator[Data]:
+        while span := by_id.get(span["parent_span_id"], {}):
+            yield span
+
+    total: dict[str, float] = {}
+    for span in spans:
+        if attribute in span["attributes"] and not any(attribute in outer["attributes"] for outer in above(span)):
+            for key, amount in (json.loads(span["attributes"][attribute]) or {}).items():
+                total[key] = total.get(key, 0) + (amount or 0)
+    return total
+
+
+def _masked_assessment(assessment: Assessment, identity: str, masker: Masker) -> Assessment:
+    masked = Assessment.from_dictionary(masker.value(assessment.to_dictionary()))
+    masked.assessment_id = masked.assessment_id or f"a-{identity}"  # Storing the trace again then replaces it.
+    return masked
