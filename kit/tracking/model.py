@@ -6,11 +6,12 @@ import shutil
 import tempfile
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
 from kit import context
 from kit.errors import KitError
-from kit.redaction import Redactor, redact
-from kit.sources import module_name, project_files, split_target
+from kit.redaction import redact, redact_value
+from kit.sources import defined_in, module_name, project_files, split_target
 from kit.tracking.session import is_tracking
 from kit.tracking.source_secrets import refuse_secrets
 
@@ -22,12 +23,13 @@ def log_model(
     program: str | os.PathLike[str],
     *,
     name: str = "graph",
-    lm: str | None = None,
+    lm: Any = None,
     run_id: str | None = None,
 ) -> str:
     """Log `graph` ("FILE.py:name", a graph or a task) with the prompts saved at `program`, and return its URI.
 
-    `lm` names the model as `kit.lm` does. Without it, the loaded graph uses whatever DSPy is configured with.
+    `lm` is a name for `kit.lm`, or a model that its name and plain settings can rebuild. Without it, the loaded graph
+    uses the task's model, or else whatever DSPy is configured with.
     """
     if not is_tracking():
         raise KitError("Tracking is off, so there is nowhere to log the model. Call kit.track() first.")
@@ -36,21 +38,20 @@ def log_model(
         raise KitError(f"{graph!r} is not a graph in a file. Give it as FILE.py:name, with a file that exists.")
     import mlflow
 
-    from kit.tracking.served import FORMAT, load_tuned
+    from kit.tracking.served import FORMAT, load_tuned, model_settings
 
     source = Path(path).resolve()
-    load_tuned(source, variable, program)
+    load_tuned(defined_in(source, variable), program, lm if hasattr(lm, "kwargs") else None)
     files = project_files(source)
     for file in files.values():
         refuse_secrets(file)
-    settings = {"format": FORMAT, "module": module_name(source), "variable": variable, "lm": lm}
+    settings = {"format": FORMAT, "module": module_name(source), "variable": variable, **model_settings(lm)}
     with tempfile.TemporaryDirectory() as folder:
         code, saved, entry = (Path(folder, part) for part in ("code", "program.json", "kit_model.py"))
         for relative, file in files.items():
             (code / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, code / relative)
-        redactor = Redactor()
-        saved.write_text(redactor.json(Path(program).read_text(encoding="utf-8")), encoding="utf-8")
+        shutil.copyfile(program, saved)
         entry.write_text(_ENTRY)
         run = context.current().tracking_run
         # `mlflow.pyfunc.log_model` is this call, with tracing turned off in every thread meanwhile.
@@ -62,7 +63,7 @@ def log_model(
             python_model=str(entry),
             artifacts={"program": str(saved)},
             code_paths=[str(each) for each in code.iterdir()],
-            model_config=redactor.value(settings),
+            model_config=redact_value(settings),
             pip_requirements=[_requirement(each) for each in ("langgraph-dspy-kit", "dspy", "langgraph")],
         ).model_uri
 

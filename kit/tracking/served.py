@@ -12,14 +12,18 @@ from langgraph.checkpoint.memory import InMemorySaver
 from mlflow.pyfunc import PythonModel
 
 import kit
+from kit.context import current, using
 from kit.errors import KitError, halts_as_errors
+from kit.models.factory import describe
 from kit.private.langgraph.graphs import needs_event_loop
 from kit.runtime.checkpoints import serializer
 from kit.runtime.loop import wait_for_users
 from kit.sources import defined_in
+from kit.tracking.requests import request_rows
 from kit.tracking.text import to_json
+from kit.values import plain
 
-FORMAT = 1
+FORMAT = 2
 
 
 class _Serving:
@@ -31,22 +35,25 @@ class _Serving:
             raise KitError(f"This model has format {settings['format']}, newer than {FORMAT}. Upgrade the kit.")
         program = Path(context.artifacts["program"])
         source = program.parent.parent.joinpath("code", *settings["module"].split(".")).with_suffix(".py")
-        self.graph = load_tuned(source, settings["variable"], program)
-        self.lm = kit.lm(settings["lm"]) if settings["lm"] else None
+        found = defined_in(source, settings["variable"])
+        own = found.lm if isinstance(found, kit.Task) else None
+        self.lm = kit.lm(named) if (named := settings["lm"] or own) else None
+        if self.lm and self.lm.model == settings.get("tested_model"):
+            self.lm = kit.lm(named, **settings["lm_settings"])
+        self._everywhere = settings.get("lm_everywhere", False)
+        self.graph = load_tuned(found, program, self.lm)
 
     def predict(self, context: Any, model_input, params: Any = None) -> Any:  # type: ignore[no-untyped-def]
         """The final state for a mapping, or a list of them for a list or data frame."""
-        if hasattr(model_input, "to_dict"):
-            model_input = model_input.to_dict("records")
-        if isinstance(model_input, list):
-            return [self._run(row) for row in model_input]
-        return self._run(model_input)
+        rows = request_rows(model_input, self.graph)
+        return [self._run(row) for row in rows] if isinstance(rows, list) else self._run(rows)
 
     def _run(self, inputs: Any) -> Any:
         # Tools that act once, and pauses, need a checkpointer.
         graph = self.graph.copy({"checkpointer": self.graph.checkpointer or InMemorySaver(serde=serializer())})
         config = {"configurable": {"thread_id": uuid.uuid4().hex}}
-        with dspy.context(lm=self.lm) if self.lm else nullcontext(), halts_as_errors():
+        everywhere = using(lm=self.lm) if self.lm and self._everywhere else nullcontext()
+        with dspy.context(lm=self.lm or dspy.settings.lm), everywhere, halts_as_errors():
             if needs_event_loop(graph):
                 state = wait_for_users(graph.ainvoke(inputs, config))
             else:
@@ -58,6 +65,27 @@ class TunedGraph(_Serving, PythonModel):
     """`predict` runs each row on a new thread. `graph` is the tuned graph itself, for streams, threads and pauses."""
 
 
-def load_tuned(source: Path, variable: str, program: str | os.PathLike[str]) -> Any:
-    found = defined_in(source, variable)
-    return kit.load(Path(program), found.graph if isinstance(found, kit.Task) else found).graph
+def load_tuned(found: Any, program: str | os.PathLike[str], lm: dspy.BaseLM | None) -> Any:
+    with dspy.context(lm=lm or dspy.settings.lm):  # The program may give this model to a call site.
+        return kit.load(Path(program), found.graph if isinstance(found, kit.Task) else found).graph
+
+
+def model_settings(lm: Any) -> dict[str, Any]:
+    """What `load_context` needs to rebuild the model as it is in use here. Keys and headers stay behind."""
+    chosen, default = current().lm, dspy.settings.lm
+    tested = chosen or default
+    if lm is not None and not isinstance(lm, str):
+        tested, engine = lm, getattr(lm, "engine", "auto")
+        if hasattr(engine, "source"):
+            lm = f"local:{engine.source}"
+        elif type(lm) is dspy.LM and isinstance(engine, str):
+            lm = lm.model
+        else:
+            raise KitError("A name cannot rebuild this model. Make it in the graph's file, and leave `lm` out.")
+    if not isinstance(tested, dspy.BaseLM):
+        return {"lm": lm, "lm_everywhere": True}
+    shown = describe(tested).keys() & tested.kwargs.keys()
+    settings = {name: plain(tested.kwargs[name]) for name in sorted(shown)}
+    # DSPy's default model answers only the calls that have none of their own.
+    is_default = not chosen and default is not None and lm is not None and default.model == lm.partition("@")[0]
+    return {"lm": lm, "lm_everywhere": not is_default, "tested_model": tested.model, "lm_settings": settings}

@@ -300,7 +300,9 @@ def test_the_traces_totals_are_the_reports_and_a_replay_adds_nothing(traces, tra
     class Both(dspy.Module):
         def forward(self, question):
             (RunnableLambda(str) | chat).batch([question, f"And {question}"])
-            return [predict(question=f"{question} {number}") for number, _ in enumerate(chat.stream(f"{question}!"))][0]
+            for number, _ in enumerate(chat.stream(f"{question}!")):
+                reply = predict(question=f"{question} {number}")
+            return reply
 
     graph = line(both=lambda state: {"answer": Both()(question=state["question"]).answer})
     rows = [dspy.Example(question=text).with_inputs("question") for text in ("Who?", "Why?")]

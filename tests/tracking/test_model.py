@@ -1,3 +1,4 @@
+import json
 import runpy
 import shutil
 import sys
@@ -5,6 +6,7 @@ import sys
 import dspy
 import mlflow
 import pytest
+from mlflow.pyfunc import scoring_server
 
 import kit
 from kit import tracking
@@ -68,6 +70,7 @@ def test_a_logged_graph_runs_with_its_tuned_prompts_in_a_new_process(traces, pro
     mlflow.artifacts.download_artifacts(uri, dst_path="copy")
     files = [file for file in (project.parent / "copy").rglob("*") if file.is_file()]
     assert not [file for file in files if key.encode() in file.read_bytes() or file.suffix == ".pkl"]
+    assert (project.parent / "copy/artifacts/program.json").read_bytes() == (project / "tuned.json").read_bytes()
     assert "langgraph-dspy-kit @ file:" in (project.parent / "copy/requirements.txt").read_text()
 
     shutil.rmtree(project)
@@ -116,3 +119,80 @@ def test_a_wrong_graph_or_program_is_named_before_anything_is_logged(traces, pro
         with pytest.raises(KitError, match=cause):
             tracking.log_model(f"{project}/{graph}", "no.json")
     assert mlflow.search_logged_models(output_format="list") == []
+
+
+ECHO = """
+import operator
+from typing import Annotated, TypedDict
+import dspy
+from langchain_core.messages import AnyMessage
+from langgraph.graph import START, StateGraph, add_messages
+
+class State(TypedDict, total=False):
+    question: str
+    count: int
+    tags: list[str]
+    messages: Annotated[list[AnyMessage], add_messages]
+    seen: dict
+
+def echo(state):
+    seen = {name: repr(value) for name, value in state.items() if name != "messages"}
+    if state.get("question") == "Which model?":
+        seen = {"model": dspy.settings.lm.model, **dspy.settings.lm.kwargs}
+    return {"seen": seen | {"turns": [each.text for each in state["messages"]]} if state["messages"] else seen}
+
+graph = StateGraph(State).add_node(echo).add_edge(START, "echo").compile()
+"""
+
+
+def logged_echo(project, **options):
+    (project / "app_echo.py").write_text(ECHO)
+    kit.GraphProgram(runpy.run_path(str(project / "app_echo.py"))["graph"]).save(project / "tuned.json")
+    return mlflow.pyfunc.load_model(
+        tracking.log_model(f"{project}/app_echo.py:graph", project / "tuned.json", **options)
+    )
+
+
+def test_the_scoring_server_answers_every_shape_of_request(traces, project):
+    from fastapi.testclient import TestClient
+
+    client = TestClient(scoring_server.init(logged_echo(project)))
+
+    def seen(**request):
+        response = client.post("/invocations", **request)
+        assert response.status_code == 200, response.text
+        states = response.json().get("predictions", response.json())
+        return [state["seen"] for state in states] if isinstance(states, list) else states["seen"]
+
+    row, other = {"question": "7", "count": 2, "tags": ["a", "b"]}, {"question": "Who?", "count": 3, "tags": ["c", "d"]}
+    one, two = ({name: repr(value) for name, value in each.items()} for each in (row, other))
+    chat, turns = {"messages": [{"role": "user", "content": "Hi"}]}, {"turns": ["Hi"]}
+    for request, expected in [
+        ({"inputs": row}, one),
+        ({"inputs": {"tags": ["a", "b"]}}, {"tags": "['a', 'b']"}),
+        ({"inputs": [row, other]}, [one, two]),
+        ({"inputs": {"question": ["a", "b"]}}, [{"question": "'a'"}, {"question": "'b'"}]),
+        ({"instances": [row, other]}, [one, two]),
+        ({"instances": [{"tags": ["a", "b"]}]}, [{"tags": "['a', 'b']"}]),
+        ({"dataframe_records": [row, {"question": "a"}]}, [one, {"question": "'a'"}]),
+        ({"dataframe_split": {"columns": list(row), "data": [list(row.values())]}}, [one]),
+        (chat, turns),
+        ({"inputs": chat}, turns),
+        ({"inputs": {"messages": [["user", "Hi"]]}}, turns),
+        ({"instances": [chat, chat]}, [turns, turns]),
+    ]:
+        assert seen(json=request) == expected, request
+    csv = {"content": "question,count\n7,2\n", "headers": {"Content-Type": "text/csv"}}
+    assert seen(**csv) == [{"question": "'7'", "count": "2"}]
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_logged_model_has_the_tested_settings_and_no_key(traces, project, by_name):
+    tested = kit.lm("openai/gpt-4o-mini", temperature=0.3, max_tokens=77, stop=["END"], api_key="plain words")
+    with dspy.context(lm=tested if by_name else None):
+        model = logged_echo(project, lm=tested.model if by_name else tested)
+    seen = model.predict({"question": "Which model?"})["seen"]
+    assert seen == {"model": tested.model} | {name: v for name, v in tested.kwargs.items() if name != "api_key"}
+    assert "plain words" not in json.dumps(model.model_config)
+    with pytest.raises(KitError, match="A name cannot rebuild this model"):
+        logged_echo(project, lm=scripted_lm({"answer": "Ada"}))

@@ -147,14 +147,14 @@ def test_autologging_turned_on_later_changes_nothing(python):
     """)
 
 
-def test_it_is_mlflows_autologging_and_leaves_dspys_settings_to_the_user(traces):
+def test_it_is_mlflows_autologging_and_leaves_dspys_settings_to_the_user(traces, tmp_path):
     from mlflow.utils.autologging_utils import autologging_is_disabled
 
     assert not (autologging_is_disabled("dspy") or autologging_is_disabled("langchain") or dspy.settings.track_usage)
     tracking.untrack()
     assert (autologging_is_disabled("langchain"), dspy.settings.callbacks) == (True, [])
     dspy.Predict("question -> answer")(question="Who?", lm=scripted_lm({"answer": "Ada"}))
-    assert not os.listdir()
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_processes_share_a_new_store_and_lose_nothing_at_exit(tmp_path):

@@ -175,6 +175,7 @@ def test_on_databricks_a_prompt_leaves_the_run_where_it_is(tmp_path, monkeypatch
         monkeypatch.setenv("DATABRICKS_TOKEN", "dummy-token")
         monkeypatch.setenv("DATABRICKS_AUTH_TYPE", "pat")
         monkeypatch.setenv("MLFLOW_ENABLE_DB_SDK", "false")
+        monkeypatch.setenv("MLFLOW_DISABLE_DATABRICKS_SDK_FOR_RUN_ARTIFACTS", "true")
         try:
             tracking.track()
             with tracking.run("compile") as run:
