@@ -1,7 +1,7 @@
 """The local store: a SQLite database in a folder, with the artifacts beside it."""
 
 import sqlite3
-import tempfile
+import uuid
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -47,13 +47,14 @@ def open_folder(directory: Path) -> str:
 
 
 def _create(directory: Path) -> None:
-    """Aside first, so that an interruption leaves no half-made store."""
-    with tempfile.TemporaryDirectory(dir=directory) as aside:
-        draft = Path(aside)
-        MlflowClient(sqlite_uri(draft))
-        with closing(sqlite3.connect(draft / DATABASE)) as database:
-            database.execute("PRAGMA journal_mode = WAL")
-        (draft / DATABASE).replace(directory / DATABASE)
+    """In memory first, which saves a disk sync for each of MLflow's migrations and leaves no half-made store."""
+    name, draft = f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", directory / "mlflow.new"
+    draft.unlink(missing_ok=True)
+    with closing(sqlite3.connect(name, uri=True)) as memory, closing(sqlite3.connect(draft)) as file:
+        MlflowClient(f"sqlite:///{name}&uri=true")
+        memory.backup(file)
+        file.execute("PRAGMA journal_mode = WAL")
+    draft.replace(directory / DATABASE)
 
 
 def _follow_move(directory: Path, client: MlflowClient) -> None:

@@ -137,6 +137,8 @@ class State(TypedDict, total=False):
 
 def echo(state):
     seen = {name: repr(value) for name, value in state.items() if name != "messages"}
+    if state.get("question") == "Ask.":
+        dspy.Predict("question -> answer")(question="Who?")
     if state.get("question") == "Which model?":
         seen = {"model": dspy.settings.lm.model, **dspy.settings.lm.kwargs}
     return {"seen": seen | {"turns": [each.text for each in state["messages"]]} if state["messages"] else seen}
@@ -147,7 +149,9 @@ graph = StateGraph(State).add_node(echo).add_edge(START, "echo").compile()
 
 def logged_echo(project, **options):
     (project / "app_echo.py").write_text(ECHO)
-    kit.GraphProgram(runpy.run_path(str(project / "app_echo.py"))["graph"]).save(project / "tuned.json")
+    program = kit.GraphProgram(runpy.run_path(str(project / "app_echo.py"))["graph"])
+    with dspy.context(lm=scripted_lm({"answer": "Ada"})):
+        program.discover([dspy.Example(question="Ask.").with_inputs("question")]).save(project / "tuned.json")
     return mlflow.pyfunc.load_model(
         tracking.log_model(f"{project}/app_echo.py:graph", project / "tuned.json", **options)
     )
