@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from numbers import Real
 from types import TracebackType
 
 from kit import context
 from kit.errors import Halt, KitError
+from kit.models.gateway import admit as admit
+from kit.models.gateway import budget_lock as _lock
 from kit.models.hooks import install
 from kit.models.prices import Price
 from kit.models.usage import Call, Usage, format_dollars
-
-# One lock for all budgets, so that nested ones admit a call together or not at all.
-_lock = threading.RLock()
 
 
 class BudgetError(KitError):
@@ -85,6 +83,9 @@ class Budget:
         with _lock:
             self.spent += Usage.of([call])
 
+    def take_call(self) -> None:
+        self._requests += 1
+
     def ask_elsewhere(self, model: str, find_price: Callable[[], Price | None]) -> BudgetError | None:
         """For a budget whose caps another process keeps. No lock is held, so it may wait for the answer."""
         return None
@@ -100,7 +101,7 @@ class Budget:
         billed = self.spent.billed
         return {"calls": self._requests, "tokens": billed.tokens, "dollars": billed.dollars, "seconds": self._elapsed()}
 
-    def _refusal(self, model: str, price: Price | None) -> BudgetError | None:
+    def refusal(self, model: str, price: Price | None) -> BudgetError | None:
         if self.dollars is not None and price is None:
             return BudgetError(
                 f"A dollar cap cannot be kept, because the price of {model} is unknown. Cap calls or tokens instead, "
@@ -128,24 +129,6 @@ class Budget:
 
     def __deepcopy__(self, memo: object) -> Budget:
         return self  # a copy would double the money
-
-
-def admit(budgets: Sequence[Budget], model: str, find_price: Callable[[], Price | None]) -> None:
-    """Take one call from each budget, or halt."""
-    for budget in budgets:
-        _halt_on(budget.ask_elsewhere(model, find_price), budget)
-    price = find_price() if any(budget.dollars is not None for budget in budgets) else None
-    with _lock:
-        for budget in budgets:
-            _halt_on(budget._refusal(model, price), budget)
-        for budget in budgets:
-            budget._requests += 1
-
-
-def _halt_on(refusal: BudgetError | None, budget: Budget) -> None:
-    if refusal:
-        refusal.budget = budget
-        raise Halt(refusal)
 
 
 def _refusals(error: BaseException | None) -> Iterator[BudgetError]:

@@ -1,15 +1,21 @@
-"""`kit.lm`: a DSPy model from whatever names one."""
+"""`kit.lm` and `kit.chat_model`: a model of either library from whatever names one."""
 
 import re
 from typing import Any
 
 import dspy
+from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable
 
+from kit.models.chat import DspyChatModel
 from kit.models.failures import ModelSetupError
 from kit.models.hooks import install
 from kit.models.hosted import hosted_lm
+from kit.models.langchain import langchain_lm
+from kit.models.local.engine import local_lm
 from kit.models.prices import Price, checked_price
+from kit.models.replacing import as_chat_model
+from kit.private.dspy.providers import engine_of
 from kit.redaction import redact, redact_value
 
 _HOSTED_WORKERS = 8
@@ -20,7 +26,8 @@ def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None,
     """A model from "local", "local:HUB_ID or FILE.gguf", a DSPy model name or a LangChain chat model.
 
     `price` is dollars per million input and output tokens. `adapter` formats this model's prompts, unless one is set
-    in DSPy's settings. Other settings go to `dspy.LM`.
+    in DSPy's settings. Other settings go to `dspy.LM`. Replies are replayed only in evaluations, compiles and replays,
+    unless `cache` is True or False.
     """
     install()
     try:
@@ -34,31 +41,34 @@ def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None,
     return made
 
 
+def chat_model(model: Any = "local", **settings: Any) -> BaseChatModel:
+    """A LangChain chat model, with tools, structured output and streaming, from anything that `lm` takes."""
+    return as_chat_model(lm(model, **settings), always_replays=settings.get("cache") is True)
+
+
 def _make(model: Any, settings: dict[str, Any]) -> dspy.LM:
+    if isinstance(model, DspyChatModel):
+        model = model.dspy_lm
     has_server = bool(_SERVER_SETTINGS & settings.keys())
     if isinstance(model, dspy.BaseLM):
-        if not has_server or not isinstance(model.engine, str):
+        if not has_server or not isinstance(engine_of(model), str):
             return model.copy(**settings)
         # The old server's credentials stay behind.
         kept = {name: v for name, v in model.kwargs.items() if name not in _SERVER_SETTINGS and not _is_private(name)}
         return hosted_lm(model.model, **{**kept, "cache": model.cache, "num_retries": model.num_retries, **settings})
     if isinstance(model, Runnable):
-        from kit.models.langchain import langchain_lm
-
         return langchain_lm(model, **settings)
     if not isinstance(model, str) or not model.strip():
         raise ModelSetupError(
             f'{model!r} is not a model. Give "local", a name like "openai/gpt-4o-mini" or a chat model.'
         )
-    name = model.strip()
+    name, settings = model.strip(), {"cache": None, **settings}
     kind, _, source = name.partition(":")
     if kind.lower() == "local":
         if has_server:
             raise ModelSetupError(
                 "The local model takes no base URL. Give the name that the server knows its model by."
             )
-        from kit.models.local.engine import local_lm
-
         return local_lm(source.strip(), **settings)
     return hosted_lm(name, **settings)
 
@@ -69,7 +79,7 @@ def describe(lm: dspy.BaseLM | None) -> dict[str, Any]:
         return {}
     settings = {name: v for name, v in lm.kwargs.items() if v is not None and not _is_private(name)}
     plain = {name: v if isinstance(v, str | int | float | list | dict) else str(v) for name, v in settings.items()}
-    return redact_value({"model": lm.model, **plain, "cache": lm.cache})
+    return redact_value({"model": lm.model, **plain, "cache": lm.cache is not False})
 
 
 def _is_private(setting: str) -> bool:
@@ -77,4 +87,4 @@ def _is_private(setting: str) -> bool:
 
 
 def suggested_workers(lm: dspy.BaseLM | None) -> int:
-    return getattr(getattr(lm, "engine", None), "suggested_workers", _HOSTED_WORKERS)
+    return getattr(engine_of(lm), "suggested_workers", _HOSTED_WORKERS)

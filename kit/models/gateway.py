@@ -1,36 +1,59 @@
 """The one path that every model call takes: replay it if possible, else admit it, send it, count it and store it."""
 
 import asyncio
+import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from kit import context
 from kit.errors import Halt
-from kit.models import budget, failures
-from kit.models.meter import announce
+from kit.models import cache, failures, waiting
 from kit.models.prices import Price
 from kit.models.usage import Call
 from kit.private.langgraph.node_path import current_node
 
+logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
+listeners: dict[object, Callable[[Call], None]] = {}
+# One lock for all budgets, so that nested ones admit a call together or not at all.
+budget_lock = threading.RLock()
+
 _in_flight: dict[str, Future[None]] = {}
-_in_flight_lock = threading.Lock()
+_lock = threading.Lock()
+
+
+@dataclass
+class Attempt:
+    """What the model calls have met in one try at a row, or at grading it."""
+
+    backoff: Sequence[float]
+    failures: list[tuple[str, BaseException]] = field(default_factory=list)
+    answered: dict[str, int] = field(default_factory=dict)  # By model: how many failures came before its last reply.
+    requests: Counter[str] = field(default_factory=Counter)
 
 
 class Exchange(ABC, Generic[Result]):
     """One request, in the terms of the library that makes it."""
 
-    def __init__(self, model: str, key: str | None) -> None:
-        self.model = model
-        self.key = key  # None when the reply is not to be cached
-        self.id: str | None = None
+    def __init__(self, model: str, server: object, call_id: str | None) -> None:
+        here = context.current()
+        self.model, self.id = model, call_id
+        self.endpoint = model, server
+        # Whether the kit makes the retries that the library would, to count and pace them.
+        self.managed = bool(here.budgets or here.supervision)
+        self.retries = 0
+        self.request: dict[str, Any] | None = None  # None when the reply is not to be cached
+        self.key: str | None = None
         self._started = time.perf_counter()
 
     @abstractmethod
@@ -45,17 +68,27 @@ class Exchange(ABC, Generic[Result]):
     @abstractmethod
     def calls(self, result: Result) -> list[Call]: ...
 
-    def admit(self) -> None:
-        """Ask the budgets, just before a request is sent."""
-        if budgets := context.current().budgets:
-            budget.admit(budgets, self.model, self.price)
+    def cache_as(self, request: dict[str, Any], sampled: bool) -> Any:
+        """Key the reply. Where production would draw a new sample, this returns which sample the row is asking for."""
+        here, sample = context.current(), None
+        key = cache.key_of(request)
+        if key and sampled and (scope := here.row or here.attempt):
+            node = current_node()
+            with _lock:
+                scope.requests[f"{node} {key}"] += 1
+                sample = [here.row and here.row.key, node, scope.requests[f"{node} {key}"]]
+            key = cache.key_of(request := {**request, "sample": sample})
+        self.request, self.key = request if key else None, key
+        return sample
 
     def count(self, result: Result, *, replayed: bool = False) -> Result:
-        seconds = time.perf_counter() - self._started
+        seconds, here = time.perf_counter() - self._started, context.current()
         if not replayed:
             failures.answered.add(self.model)
+        if here.attempt:
+            here.attempt.answered[self.model] = len(here.attempt.failures)
         for call in self.calls(result):
-            announce(replace(call, node=current_node(), replayed=replayed, seconds=seconds, id=self.id))
+            _announce(replace(call, node=current_node(), replayed=replayed, seconds=seconds, id=self.id))
         return result
 
     @contextmanager
@@ -65,14 +98,46 @@ class Exchange(ABC, Generic[Result]):
                 yield
         except (Exception, Halt) as error:
             failures.blame(error, self.model)
-            for meter in context.current().meters:
+            here = context.current()
+            for meter in here.meters:
                 meter.failures.append(error)
+            if here.attempt:
+                here.attempt.failures.append((self.model, error))
             raise
 
 
 def being_sent() -> Exchange[Any] | None:
     """A model that wraps another is one call: the outer one is counted and the inner one passes straight through."""
     return context.current().sending
+
+
+def admit(budgets: Sequence[Any], model: str, find_price: Callable[[], Price | None]) -> None:
+    """Take one call from each budget, or halt."""
+    for budget in budgets:
+        _halt_on(budget.ask_elsewhere(model, find_price), budget)
+    price = find_price() if any(budget.dollars is not None for budget in budgets) else None
+    with budget_lock:
+        for budget in budgets:
+            _halt_on(budget.refusal(model, price), budget)
+        for budget in budgets:
+            budget.take_call()
+
+
+def _halt_on(refusal: Any, budget: Any) -> None:
+    if refusal:
+        refusal.budget = budget
+        raise Halt(refusal)
+
+
+def _announce(call: Call) -> None:
+    here = context.current()
+    for reader in (*here.budgets, *here.meters):
+        reader.record(call)
+    for listener in list(listeners.values()):
+        try:
+            listener(call)
+        except Exception:  # a broken listener must not lose a reply that was paid for
+            logger.exception("A listener to model calls failed.")
 
 
 def run(exchange: Exchange[Result], send: Callable[[], Result]) -> Result:
@@ -82,7 +147,10 @@ def run(exchange: Exchange[Result], send: Callable[[], Result]) -> Result:
     with _turn(exchange.key) as twin:
         # Blocking an event loop could stall the very call that is waited for.
         if twin and not _on_event_loop():
-            twin.result()
+            while not twin.done():
+                since = time.monotonic()
+                futures.wait([twin], waiting.STEP_SECONDS)
+                waiting.credit(since)
         if (result := exchange.recall()) is not None:
             return exchange.count(result, replayed=True)
         with exchange.sending():
@@ -97,7 +165,11 @@ async def arun(exchange: Exchange[Result], send: Callable[[], Awaitable[Result]]
             return exchange.count(await send())
     with _turn(exchange.key) as twin:
         if twin:
-            await asyncio.wrap_future(twin)
+            finished = asyncio.wrap_future(twin)
+            while not finished.done():
+                since = time.monotonic()
+                await asyncio.wait([finished], timeout=waiting.STEP_SECONDS)
+                waiting.credit(since)
         if (result := await asyncio.to_thread(exchange.recall)) is not None:
             return exchange.count(result, replayed=True)
         with exchange.sending():
@@ -111,7 +183,7 @@ def _turn(key: str) -> Iterator[Future[None] | None]:
     """Yield the identical request that is already in flight, or None when this one is the first."""
     mine: Future[None] = Future()
     mine.set_running_or_notify_cancel()  # a waiter that is cancelled must not cancel it for the others
-    with _in_flight_lock:
+    with _lock:
         first = _in_flight.setdefault(key, mine)
     if first is not mine:
         yield first

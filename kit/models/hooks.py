@@ -3,6 +3,9 @@
 import os
 import threading
 
+from kit.models import chat_calls, chat_streams, dspy_calls
+from kit.private import threads
+
 _lock = threading.Lock()
 _installed = False
 
@@ -12,14 +15,11 @@ def install() -> None:
     if _installed:
         return
     with _lock:
-        if _installed:
-            return
-        # DSPy downloads a price list unless told to use the one it ships. Setting this to False asks for the download.
-        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-        from kit.private import threads as threads_hooks
-        from kit.private.dspy import calls as dspy_calls
-        from kit.private.langchain import calls as langchain_calls
-
-        for library in (dspy_calls, langchain_calls, threads_hooks):
-            library.install()
-        _installed = True
+        if not _installed:
+            # DSPy downloads a price list unless told to use the one it ships. Set to False, this asks for the download.
+            os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+            dspy_calls.install()
+            chat_calls.hook_generation()
+            chat_streams.hook_entries()
+            threads.install()
+            _installed = True

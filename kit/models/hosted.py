@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import dspy
 
 from kit.models.failures import ModelSetupError
-from kit.private.dspy.calls import provider_host, route_of
+from kit.private.dspy.providers import provider_host, route_of
 from kit.redaction import add_secret
 
 _AT_URL = re.compile(r"(.+?)@(https?://.+)", re.IGNORECASE)
@@ -50,8 +50,10 @@ def _at_server(name: str, url: str, settings: dict[str, Any]) -> dspy.LM:
     name = name if route else f"openai/{name}"
     if address.scheme == "https" and address.hostname == provider_host(route.provider if route else "openai"):
         return dspy.LM(name, api_base=address.geturl(), **settings)
-    is_openai = not route or route.provider in ("openai", "ollama", "vllm")
+    is_openai = not route or route.provider in ("openai", "openai-chat", "ollama", "vllm")
     path = address.path.rstrip("/").removesuffix("/chat/completions") or ("/v1" if is_openai else "")
     # Without a key of its own, DSPy would send the provider's key from the environment to this other server.
-    defaults = {"api_key": os.environ.get("KIT_API_KEY") or _NO_KEY, "model_type": "chat" if is_openai else "auto"}
-    return dspy.LM(name, api_base=address._replace(path=path).geturl(), **defaults | settings)
+    defaults = {"api_key": os.environ.get("KIT_API_KEY") or _NO_KEY, **({"model_type": "chat"} if is_openai else {})}
+    lm = dspy.LM(name, api_base=address._replace(path=path).geturl(), **defaults | settings)
+    lm.sends_max_tokens = is_openai and lm.model_type == "chat" and not address.hostname.endswith(".azure.com")
+    return lm

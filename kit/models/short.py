@@ -13,9 +13,9 @@ from pydantic_core import from_json
 
 from kit.models.hooks import install
 from kit.private.dspy.adapters import (
+    FIELD_MARKS,
     SchemaAdapter,
     format_field_value,
-    format_tool_calls,
     read_chunk,
     rewrite_chunk,
     serialize_for_json,
@@ -27,25 +27,27 @@ _MOST_TOOL_CALLS = 4
 class ShortAdapter(SchemaAdapter):
     """For any model whose server can hold it to a JSON schema. A reply that does not parse costs no second call."""
 
-    streams_as_xml = True
-
     def __init__(self, callbacks: list[Any] | None = None) -> None:
         install()
         super().__init__(callbacks=callbacks)
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-        with _streaming_as_xml():
+        with _streaming_as_fields():
             return super().__call__(*args, **kwargs)
 
     async def acall(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-        with _streaming_as_xml():
+        with _streaming_as_fields():
             return await super().acall(*args, **kwargs)
 
     def format(self, signature: Any, demos: list[dict[str, Any]], inputs: dict[str, Any]) -> Any:
         prompt = super().format(signature, demos, inputs)
         # Tools are the same in every call, so they belong in the prefix that is read once.
         tools = [f"{tool.name}({', '.join(tool.args or ())}): {tool.desc or ''}" for tool in _tools(signature, inputs)]
-        return replace(prompt, system="\n".join([prompt.system or "", "Tools:", *tools])) if tools else prompt
+        if not tools:
+            return prompt
+        if isinstance(prompt, list):  # DSPy 3.4
+            return [{"role": "system", "content": "\n".join([prompt[0]["content"], "Tools:", *tools])}, *prompt[1:]]
+        return replace(prompt, system="\n".join([prompt.system or "", "Tools:", *tools]))
 
     def format_system_message(self, signature: Any) -> str:
         notes = [f"{name}: {note}" for name, field in _shown(signature.fields).items() if (note := _note(name, field))]
@@ -62,7 +64,7 @@ class ShortAdapter(SchemaAdapter):
         self, signature: Any, outputs: dict[str, Any], missing_field_message: str | None = None
     ) -> str:
         fields = signature.output_fields.items()
-        given = {name: format_tool_calls(field, outputs[name]) for name, field in fields if name in outputs}
+        given = {name: _as_written(field, outputs[name]) for name, field in fields if name in outputs}
         return json.dumps(serialize_for_json(given), ensure_ascii=False)
 
     def parse(self, signature: Any, completion: str) -> dict[str, Any]:
@@ -96,6 +98,14 @@ def _as_text(field: FieldInfo, value: Any) -> str:
     if isinstance(results := getattr(value, "tool_call_results", None), list):
         return "\n".join(f"{result.name} returned {_as_text(field, result.value)}" for result in results)
     return str(format_field_value(field, value))
+
+
+def _as_written(field: FieldInfo, value: Any) -> Any:
+    if isinstance(value, dict) and field.annotation in (dspy.ToolCalls, dspy.ToolCalls | None):
+        value = dspy.ToolCalls.model_validate(value)
+    if not isinstance(value, dspy.ToolCalls):
+        return value
+    return {"tool_calls": [{"name": call.name, "args": call.args} for call in value.tool_calls]}
 
 
 def _holds_tools(field: FieldInfo) -> bool:
@@ -134,12 +144,12 @@ def _tool_calls_schema(tools: list[dspy.Tool], tool_choice: Any) -> dict[str, An
     return _object({"tool_calls": {"type": "array", "items": {"anyOf": calls}, **counts}})
 
 
-def _streaming_as_xml() -> AbstractContextManager[Any]:
+def _streaming_as_fields() -> AbstractContextManager[Any]:
     stream = dspy.settings.send_stream
-    return nullcontext() if stream is None else dspy.context(send_stream=_XmlStream(stream))
+    return nullcontext() if stream is None else dspy.context(send_stream=_FieldStream(stream))
 
 
-class _XmlStream:
+class _FieldStream:
     """Passes a JSON reply on as the tagged fields that DSPy's stream listeners expect of the default adapter."""
 
     def __init__(self, stream: Any) -> None:
@@ -158,7 +168,7 @@ class _XmlStream:
             await self._stream.send(rewrite_chunk(message, piece, None))
         if finish_reason:
             self._json, self._sent, self._open = "", {}, None
-            await self._stream.send(rewrite_chunk(message, "", finish_reason))
+            await self._stream.send(rewrite_chunk(message, FIELD_MARKS[2], finish_reason))
 
     def _new_pieces(self, finished: bool) -> list[str]:
         fields: Any = None
@@ -168,7 +178,7 @@ class _XmlStream:
         for position, (name, value) in enumerate(fields.items() if isinstance(fields, dict) else (), start=1):
             if name not in self._sent:
                 self._sent[name], self._open = "", name
-                pieces.append(f"<{name}>\n")
+                pieces.append(FIELD_MARKS[0].format(name))
             if name != self._open:
                 continue
             whole = finished or position < len(fields)
@@ -177,5 +187,5 @@ class _XmlStream:
             self._sent[name] += pieces[-1]
             if whole:
                 self._open = None
-                pieces.append(f"\n</{name}>\n\n")
+                pieces.append(FIELD_MARKS[1].format(name))
         return [piece for piece in pieces if piece]

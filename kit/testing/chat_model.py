@@ -14,6 +14,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict
 
 from kit.models.prices import Price, checked_price
+from kit.models.replacing import offered_tools
 from kit.testing.prompt import Prompt
 from kit.testing.script import Replies, Script, count_tokens, split_tokens
 
@@ -45,7 +46,8 @@ class ScriptedChatModel(BaseChatModel):
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **kwargs)
 
     def _respond(self, messages: list[BaseMessage], options: dict[str, Any]) -> ChatResult:
-        prompt = Prompt(convert_to_openai_messages(messages), options.get("temperature"), options.get("seed"))
+        tools = [tool["name"] for tool in offered_tools(options)]
+        prompt = Prompt(convert_to_openai_messages(messages), options.get("temperature"), options.get("seed"), tools)
         text, tool_calls = split_reply(prompt, self.script.answer(prompt))
         inputs, outputs = count_tokens(prompt.text), count_tokens(text)
         usage = {"input_tokens": inputs, "output_tokens": outputs, "total_tokens": inputs + outputs}

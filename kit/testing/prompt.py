@@ -3,7 +3,7 @@
 import json
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -56,6 +56,7 @@ class Prompt:
     messages: list[dict[str, Any]]
     temperature: float | None = None
     seed: int | None = None  # differs between trials and rollouts
+    tools: Sequence[str] = ()  # the names of those offered natively
 
     @cached_property
     def _header(self) -> _Header:

@@ -1,6 +1,7 @@
 """A DSPy model that answers from a script."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from dspy import lm15
 from kit.models.hooks import install
 from kit.models.prices import Price, checked_price
 from kit.private.dspy.calls import chat_messages
+from kit.testing.chat_model import split_reply
 from kit.testing.prompt import Prompt
 from kit.testing.script import Replies, Script, count_tokens, split_tokens
 
@@ -51,10 +53,14 @@ class _Engine:
         self.cache_identity = script.identity
 
     def respond(self, request: lm15.Request) -> lm15.Response:
-        prompt = Prompt(chat_messages(request), request.config.temperature, request.config.seed)
-        text = prompt.render(self.script.answer(prompt))
+        tools = [tool.name for tool in request.tools]
+        prompt = Prompt(chat_messages(request), request.config.temperature, request.config.seed, tools)
+        reply = self.script.answer(prompt)
+        text, calls = split_reply(prompt, reply) if tools else (prompt.render(reply), [])
+        parts = [lm15.ToolCallPart(call["id"], call["name"], call["args"]) for call in calls]
+        message = lm15.Message.assistant([lm15.TextPart(text), *parts] if text or not parts else parts)
         usage = lm15.Usage(input_tokens=count_tokens(prompt.text), output_tokens=count_tokens(text))
-        return lm15.Response(None, request.model, lm15.Message.assistant([lm15.TextPart(text)]), "stop", usage)
+        return lm15.Response(None, request.model, message, "tool_call" if parts else "stop", usage)
 
     def complete(self, request: lm15.Request) -> lm15.Response:
         if self.delay:
@@ -80,6 +86,8 @@ class _AsyncEngine:
 
 def _word_by_word(response: lm15.Response) -> Iterator[Any]:
     yield lm15.StreamStartEvent(model=response.model)
-    for token in split_tokens(response.text or ""):
+    for token in split_tokens("".join(part.text for part in response.message.parts if part.type == "text")):
         yield lm15.StreamDeltaEvent(lm15.TextDelta(token))
-    yield lm15.StreamEndEvent("stop", response.usage)
+    for index, call in enumerate(response.tool_calls, start=1):
+        yield lm15.StreamDeltaEvent(lm15.ToolCallDelta(json.dumps(call.input), index, call.id, call.name))
+    yield lm15.StreamEndEvent(response.finish_reason, response.usage)

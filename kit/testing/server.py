@@ -129,7 +129,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, body: dict[str, Any]) -> None:
         owner = self.server.owner
-        prompt = Prompt(body["messages"], body.get("temperature"), body.get("seed"))
+        tools = [tool["function"]["name"] for tool in body.get("tools", ())]
+        prompt = Prompt(body["messages"], body.get("temperature"), body.get("seed"), tools)
         try:
             text, tool_calls = split_reply(prompt, owner.script.answer(prompt))
         except Exception as error:

@@ -211,7 +211,7 @@ def test_nothing_is_loaded_until_a_call_misses_the_cache(babbler, monkeypatch):
     cached = babbler.copy(cache=True)
     reply = cached("hi")
     monkeypatch.setattr("kit.models.local.engine.runtime_for", None)
-    assert kit.lm(f"local:{babbler.engine.source}", max_tokens=32)("hi") == reply
+    assert kit.lm(f"local:{babbler.engine.source}", cache=True, max_tokens=32)("hi") == reply
 
 
 def test_ctrl_c_during_a_reply_ends_the_process_quietly(babbler, checkpoint, cache_folder):

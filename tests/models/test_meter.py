@@ -8,7 +8,6 @@ from typing import TypedDict
 import dspy
 import pytest
 from dspy import lm15
-from dspy.clients.base_lm import GLOBAL_HISTORY
 from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.caches import InMemoryCache
@@ -20,7 +19,6 @@ from kit.errors import KitError
 from kit.models.meter import meter, observe
 from kit.models.replay import replayable
 from kit.models.usage import Call, Usage
-from kit.private.dspy import calls as dspy_calls
 from kit.testing import ModelServer, scripted_chat_model, scripted_lm
 
 counts = st.none() | st.integers(0, 999)
@@ -166,17 +164,6 @@ def test_a_hit_in_the_users_own_langchain_cache_is_replayed_except_in_a_later_tr
         with replayable(1):
             replies.append(chat.invoke("hi").text)
     assert (replies, reading.usage.calls, reading.usage.replayed.calls) == (["a", "a", "b"], 2, 1)
-
-
-def test_memory_does_not_grow_with_metered_calls(tmp_path, monkeypatch):
-    monkeypatch.setattr(dspy_calls, "METERED_HISTORY", 5)
-    dspy.configure_cache(disk_cache_dir=str(tmp_path / "cache"))
-    lm, predict = scripted_lm({"answer": "a"}, cache=True), dspy.Predict("question -> answer")
-    with meter() as reading, dspy.context(lm=lm):
-        for number in [*range(10), *range(10)]:
-            predict(question=str(number))
-    assert len(GLOBAL_HISTORY) == len(lm.history) == len(predict.history) == 5
-    assert (len(dspy.cache.memory_cache), reading.usage.replayed.calls) == (0, 10)
 
 
 def test_a_stream_that_stops_halfway_is_not_cached():

@@ -26,7 +26,7 @@ class Reply:
     """Its methods yield the text as it comes, and empty strings while there is only progress to report."""
 
     def __init__(self, server: Server, prompt: str, sampling: dict[str, Any], max_tokens: int) -> None:
-        self._server, self._prompt, self._sampling, self._max_tokens = server, prompt, sampling, max_tokens
+        self._server, self._prompt, self._sampling, self.max_tokens = server, prompt, sampling, max_tokens
         self.text = ""
         self.cut_short = False
         self._first: dict[str, Any] = {}
@@ -40,26 +40,30 @@ class Reply:
         return lm15.Usage(input_tokens=inputs, output_tokens=self._generated, cache_read_tokens=reused)
 
     def write_text(self, stop: list[str]) -> Iterator[str]:
-        for piece in self._generate(self._max_tokens, stop=stop):
-            yield self._add(piece)
+        for piece in self._generate(self.max_tokens, stop=stop):
+            yield self.add(piece)
+
+    def would_begin_with(self, start: str) -> bool:
+        """Whether the model, left free, would write this next."""
+        return "".join(self._generate(1)).lstrip().startswith(start)
 
     def write_json(self, schema: Schema) -> Iterator[str]:
         definitions, fields = schema.get("$defs", {}), list(schema.get("properties", {}).items())
         if not fields:
-            yield from self._write_value(schema, definitions, "", self._max_tokens)
+            yield from self.write_value(schema, definitions, "", self.max_tokens)
         for index, (name, field) in enumerate(fields):
             later = len(fields) - index - 1
             closer = "," if later else "}"
-            limit = max(_LEAST_FIELD_TOKENS, self._max_tokens - self._generated - 2 * _LEAST_FIELD_TOKENS * later)
-            yield self._add((" " if index else "{") + json.dumps(name, ensure_ascii=False) + ":")
+            limit = max(_LEAST_FIELD_TOKENS, self.max_tokens - self._generated - 2 * _LEAST_FIELD_TOKENS * later)
+            yield self.add((" " if index else "{") + json.dumps(name, ensure_ascii=False) + ":")
             if grammar.is_free_text(field):
-                yield self._add(' "')
+                yield self.add(' "')
                 yield from self._write_string(closer, limit)
             elif labels := grammar.labels_of(field):
-                yield self._add(' "')
-                yield from self._write_label(labels, closer)
+                yield self.add(' "')
+                yield from self.write_label(labels, closer)
             else:
-                yield from self._write_value(field, definitions, closer, limit)
+                yield from self.write_value(field, definitions, closer, limit)
 
     def _write_string(self, closer: str, limit: int) -> Iterator[str]:
         # Stopping at the closing quote saves the pass through the model that would only say "the end".
@@ -73,22 +77,22 @@ class Reply:
                 whole = _WHOLE_CHARACTERS.match(pending)
                 assert whole
                 pending = pending[whole.end() :]  # half an escape
-                yield self._add(whole[0])
+                yield self.add(whole[0])
             if pending != "\\" or not self._stopped_at:
                 break
-            yield self._add(pending + ending)  # that quote was escaped, so the string goes on
-        yield self._add(ending)
+            yield self.add(pending + ending)  # that quote was escaped, so the string goes on
+        yield self.add(ending)
 
-    def _write_label(self, labels: list[str], closer: str) -> Iterator[str]:
+    def write_label(self, labels: list[str], closer: str) -> Iterator[str]:
         endings = tuple(json.dumps(label, ensure_ascii=False)[1:] + closer for label in labels)
         giveaways = grammar.giveaways(endings)
         text = ""
         for piece in self._generate(-1, grammar=grammar.choice_grammar(endings), stop=list(giveaways)):
             text += piece
             yield ""
-        yield self._add(giveaways.get(self._stopped_at, text))
+        yield self.add(giveaways.get(self._stopped_at, text))
 
-    def _write_value(self, schema: Schema, definitions: Schema, closer: str, limit: int) -> Iterator[str]:
+    def write_value(self, schema: Schema, definitions: Schema, closer: str, limit: int) -> Iterator[str]:
         for short, tokens in [(False, limit), (True, max(limit, _MOST_BOUNDED_TOKENS))]:
             text = ""
             for piece in self._generate(
@@ -101,9 +105,9 @@ class Reply:
                 break
         else:
             value = from_json(text, allow_partial="trailing-strings")  # an open mapping that never ends
-        yield self._add(" " + json.dumps(value, ensure_ascii=False) + closer)
+        yield self.add(" " + json.dumps(value, ensure_ascii=False) + closer)
 
-    def _add(self, piece: str) -> str:
+    def add(self, piece: str) -> str:
         self.text += piece
         return piece
 

@@ -3,20 +3,23 @@
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import dspy
 from dspy import lm15
 
+from kit.models import waiting
 from kit.models.failures import ModelSetupError
 from kit.models.local import weights
 from kit.models.local.runtime import DEFAULT_MAX_TOKENS, check_supported, runtime_for
 from kit.models.local.server import exiting
 from kit.models.prices import FREE
 from kit.models.short import ShortAdapter
+from kit.private.dspy.calls import StreamAccumulator
 
 # Part of the cache key. Raise it when the same request would get another reply.
 _DECODING_VERSION = 1
@@ -36,6 +39,7 @@ class _Local:
     supported_params = frozenset({"response_format", "temperature", "max_tokens", "top_p", "top_k", "seed", "stop"})
     price = FREE
     wants_seed = True
+    default_temperature = 0
     # Requests are answered in turn. A second worker keeps the model busy while the first runs the rest of its row.
     suggested_workers = 2
 
@@ -78,8 +82,13 @@ class LocalEngine(_Local):
         events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         abandoned = self._start(request, events.put)
         try:
-            while (event := _checked(events.get())).type != "end":
+            event = None
+            while event is None:
+                with _queueing(), suppress(queue.Empty):
+                    event = _checked(events.get(timeout=waiting.STEP_SECONDS))
+            while event.type != "end":
                 yield event
+                event = _checked(events.get())
             yield event
         finally:
             abandoned.set()
@@ -99,11 +108,25 @@ class AsyncLocalEngine(_Local):
 
         abandoned = self._start(request, deliver)
         try:
-            while (event := _checked(await events.get())).type != "end":
+            event = None
+            while event is None:
+                with _queueing(), suppress(TimeoutError):
+                    async with asyncio.timeout(waiting.STEP_SECONDS):
+                        event = await events.get()
+            while _checked(event).type != "end":
                 yield event
+                event = await events.get()
             yield event
         finally:
             abandoned.set()
+
+
+@contextmanager
+def _queueing() -> Iterator[None]:
+    """The first event comes when the model is loaded and has answered the requests before this one."""
+    since = time.monotonic()
+    yield
+    waiting.credit(since)
 
 
 def _checked(event: Any) -> Any:
@@ -113,6 +136,7 @@ def _checked(event: Any) -> Any:
 
 
 def _response(request: lm15.Request, events: list[Any]) -> lm15.Response:
-    text = "".join(event.delta.text for event in events if event.type == "delta")
-    message = lm15.Message.assistant([lm15.TextPart(text)])
-    return lm15.Response(None, request.model, message, events[-1].finish_reason, events[-1].usage)
+    reply = StreamAccumulator(request)
+    for event in events:
+        reply.push(event)
+    return reply.response()

@@ -22,7 +22,7 @@ _WORTH_A_SNAPSHOT = 32  # characters; fewer are read again in about the time tha
 
 def snapshot_folder(parent: Path) -> Path:
     """A private folder for the life of this process. Those of killed processes are removed."""
-    parent.mkdir(parents=True, exist_ok=True)
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(parent / "sweep.lock"):
         for other in parent.glob("process-*"):
             with suppress(Timeout, OSError), FileLock(other / "alive.lock", timeout=0):

@@ -6,17 +6,17 @@ import secrets
 import threading
 from collections.abc import Generator
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from dspy import lm15
 
 from kit.models.failures import ModelSetupError
-from kit.models.identity import digest
-from kit.models.local import weights
+from kit.models.local import tools, weights
 from kit.models.local.decoding import Reply
 from kit.models.local.prefixes import Prefixes, snapshot_folder
 from kit.models.local.server import Server
-from kit.private.dspy.calls import chat_messages
+from kit.values import digest
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -27,8 +27,8 @@ _loading = threading.Lock()
 
 def check_supported(request: lm15.Request) -> None:
     kinds = {part.type for message in request.messages for part in message.parts}
-    if request.tools or kinds - {"text", "tool_call", "tool_result"}:
-        raise ModelSetupError("The local model reads text only, and calls tools only through DSPy's modules.")
+    if kinds - {"text", "tool_call", "tool_result"} or any(tool.type != "function" for tool in request.tools):
+        raise ModelSetupError("The local model reads text only, and has no tools of its own.")
     if unknown := request.config.extensions:
         raise ModelSetupError(f"The local model has no setting named {', '.join(unknown)}. Check the spelling.")
 
@@ -55,7 +55,7 @@ class Runtime:
 
     def answer(self, request: lm15.Request, abandoned: threading.Event) -> Generator[Any, None, None]:
         """The stream events of the reply. It ends early once `abandoned` is set."""
-        config = request.config
+        config, finish_reason = request.config, None
         with self._turn:
             if abandoned.is_set():
                 return
@@ -64,19 +64,24 @@ class Runtime:
             reply = Reply(self.server, prompt, _sampling(config, prompt), config.max_tokens or DEFAULT_MAX_TOKENS)
             schema = config.response_format and config.response_format.get("schema", {"type": "object"})
             yield lm15.StreamStartEvent(model=request.model)
-            for piece in reply.write_json(schema) if schema else reply.write_text(list(config.stop)):
+            answer = reply.write_json(schema) if schema else reply.write_text(list(config.stop))
+            for piece in chain(tools.write_call(reply, request), answer):
                 if abandoned.is_set():
                     return
+                if isinstance(piece, lm15.ToolCallDelta):
+                    finish_reason = "tool_call"
+                    yield lm15.StreamDeltaEvent(piece)
+                    break
                 if piece:
                     yield lm15.StreamDeltaEvent(lm15.TextDelta(piece))
             self._prefixes.note_read(prefix)
-        yield lm15.StreamEndEvent("length" if reply.cut_short else "stop", reply.usage)
+        yield lm15.StreamEndEvent(finish_reason or ("length" if reply.cut_short else "stop"), reply.usage)
 
     def _render(self, request: lm15.Request) -> tuple[str, str]:
         """The prompt in the model's chat template, and the part of it before the last message."""
-        messages = chat_messages(request)
+        messages = tools.as_text(request)
         for message in messages:
-            message["content"] = _MARKER.sub(lambda marker: self._defuse(marker[0]), message["content"] or "")
+            message["content"] = _MARKER.sub(lambda marker: self._defuse(marker[0]), message["content"])
         prompt = self.server.post("/apply-template", {"messages": messages})["prompt"]
         return prompt, prompt[: max(0, prompt.rfind(messages[-1]["content"].strip()))]
 
@@ -90,7 +95,7 @@ class Runtime:
 
 def _sampling(config: lm15.Config, prompt: str) -> dict[str, Any]:
     # One seed for all prompts would make every row draw the same random numbers.
-    seed = secrets.randbits(28) if config.seed is None else int(digest([config.seed, prompt])[:7], 16)
+    seed = secrets.randbits(28) if config.seed is None else int(digest([config.seed, prompt], 7), 16)
     return {
         "samplers": ["penalties", "top_k", "top_p", "temperature"],
         "temperature": config.temperature or 0,

@@ -1,15 +1,20 @@
 """Lets a model bring its own prompt format."""
 
 import importlib
-from functools import wraps
 from typing import Any
 
 import dspy
 from dspy.adapters.utils import format_field_value as format_field_value
-from dspy.adapters.utils import format_tool_calls as format_tool_calls
 from dspy.adapters.utils import serialize_for_json as serialize_for_json
 from dspy.clients.call_result import attributes
 from dspy.clients.engines.streaming import EngineChunk
+
+from kit.private.dspy.providers import IS_3_4, engine_of
+from kit.private.patching import patch
+
+_DefaultAdapter: Any = dspy.ChatAdapter if IS_3_4 else dspy.XMLAdapter
+# What comes before and after a field, and after the last, in the default adapter's replies.
+FIELD_MARKS = ("[[ ## {} ## ]]\n", "\n\n", "[[ ## completed ## ]]") if IS_3_4 else ("<{}>\n", "\n</{}>\n\n", "")
 
 
 class SchemaAdapter(dspy.Adapter):
@@ -40,14 +45,16 @@ def rewrite_chunk(chunk: EngineChunk, text: str, finish_reason: str | None) -> E
 
 def adapter_for(lm: dspy.BaseLM | None) -> dspy.Adapter:
     """The adapter that formats this model's prompts: the one the user set, else the model's own, else DSPy's."""
-    return dspy.settings.adapter or _own_adapter(lm) or dspy.XMLAdapter(use_native_function_calling=True)
+    return _chosen_adapter(lm) or _DefaultAdapter(use_native_function_calling=not IS_3_4)
 
 
-def _own_adapter(lm: dspy.BaseLM | None) -> dspy.Adapter | None:
-    return getattr(lm, "kit_adapter", None) or getattr(getattr(lm, "engine", None), "kit_adapter", None)
+def _chosen_adapter(lm: dspy.BaseLM | None) -> dspy.Adapter | None:
+    if dspy.settings.adapter and type(dspy.settings.adapter) is not _AdapterOfTheModel:
+        return dspy.settings.adapter
+    return getattr(lm, "kit_adapter", None) or getattr(engine_of(lm), "kit_adapter", None)
 
 
-class _AdapterOfTheModel(dspy.XMLAdapter):
+class _AdapterOfTheModel(_DefaultAdapter):
     """Stands for the default adapter where DSPy picks it before it knows the model."""
 
     def __call__(self, lm: dspy.BaseLM, *args: Any, **kwargs: Any) -> Any:
@@ -56,20 +63,18 @@ class _AdapterOfTheModel(dspy.XMLAdapter):
 
 
 def choose_adapter_by_model() -> None:
-    predict: Any = importlib.import_module("dspy.predict.predict")
-    refine: Any = importlib.import_module("dspy.predict.refine")
-    listener: Any = importlib.import_module("dspy.streaming.streaming_listener")
-    resolve_adapter, get_adapter = predict.resolve_adapter, listener._get_adapter
+    @patch(importlib.import_module("dspy.predict.predict"), "resolve_adapter", takes=["lm", "adapter"])
+    def resolve_by_model(resolve: Any, lm: dspy.BaseLM, adapter: dspy.Adapter, *args: Any) -> dspy.Adapter:
+        return resolve(lm, adapter_for(lm) if _chosen_adapter(lm) or dspy.settings.adapter else adapter, *args)
 
-    @wraps(resolve_adapter)
-    def resolve_by_model(lm: dspy.BaseLM, adapter: dspy.Adapter, *args: Any) -> dspy.Adapter:
-        return resolve_adapter(lm, dspy.settings.adapter or _own_adapter(lm) or adapter, *args)
+    @patch(dspy.Refine, "forward")
+    def refine_by_model(forward: Any, module: dspy.Refine, /, **inputs: Any) -> Any:
+        with dspy.context(adapter=dspy.settings.adapter or _AdapterOfTheModel()):
+            return forward(module, **inputs)
 
-    @wraps(get_adapter)
-    def adapter_of_stream() -> dspy.Adapter:
-        adapter = get_adapter()
-        return dspy.XMLAdapter() if getattr(adapter, "streams_as_xml", False) else adapter
-
-    predict.resolve_adapter = resolve_by_model
-    refine._get_adapter = wraps(refine._get_adapter)(lambda: dspy.settings.adapter or _AdapterOfTheModel())
-    listener._get_adapter = adapter_of_stream
+    @patch(dspy.streaming.StreamListener, "receive", takes=["chunk"])
+    def receive_as_default(receive: Any, listener: Any, chunk: Any) -> Any:
+        if not isinstance(dspy.settings.adapter, SchemaAdapter):
+            return receive(listener, chunk)
+        with dspy.context(adapter=None):  # A listener refuses any adapter but DSPy's own.
+            return receive(listener, chunk)

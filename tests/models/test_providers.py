@@ -1,0 +1,227 @@
+"""Each provider's errors, through its real client in both libraries."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from email.utils import formatdate
+from importlib.metadata import version
+
+import dspy
+import pytest
+
+import kit
+from kit import context
+from kit.context import RunningRow
+from kit.errors import Halt, halts_as_errors
+from kit.models import failures
+from kit.models.budget import BudgetExceeded
+from kit.models.factory import chat_model
+from kit.models.meter import meter
+from kit.models.replay import replayable
+from kit.models.retries import ModelRefused, ModelUnavailable, supervised, with_retries
+from tests.providers import ERRORS, PROVIDERS, Providers, gemini_error, openai_error
+
+pytestmark = pytest.mark.usefixtures("quick_retries")
+
+UNEXPLAINED = openai_error("row", 400, "Something is wrong with request 81ab.")
+
+
+@pytest.fixture
+def server():
+    with Providers("Paris") as server:
+        yield server
+
+
+def client(server, provider, library, **settings):
+    """A function from a question to the reply's text."""
+    if library == "dspy":
+        lm = server.lm(provider, **settings)
+        return lambda question: lm(question)[0]
+    chat = server.chat(provider, **settings)
+    if library == "wrapped":
+        lm = kit.lm(chat)
+        return lambda question: lm(question)[0]
+    if library == "stream":
+        return lambda question: "".join(chunk.text for chunk in chat.stream(question))
+    return lambda question: chat.invoke(question).text
+
+
+def row(ask, question="?", running=None):
+    """A row whose node swallows every error."""
+
+    def attempt():
+        with context.using(row=running or RunningRow(question)), suppress(Exception):
+            return ask(question)
+
+    with replayable():
+        return with_retries(attempt)
+
+
+def outcome(ask):
+    try:
+        with supervised():
+            return row(ask) or "row"
+    except Halt as halt:
+        return "outage" if isinstance(halt.error, ModelUnavailable) else "fatal"
+
+
+def skip_if_it_retries_unseen(provider, library, error):
+    if (provider, error.status) == ("gemini", 503) and library != "dspy" and version("langchain-google-genai") < "4":
+        pytest.skip("Before version 4, Google's client retries a 503 by itself for ten minutes.")
+
+
+CASES = [
+    (provider, name, library)
+    for provider, errors in ERRORS.items()
+    for name, error in errors.items()
+    for library in ("dspy", "langchain", "wrapped", "stream")
+    if not (library == "stream" and error.status == 200)
+]
+
+
+@pytest.mark.parametrize(("provider", "name", "library"), CASES)
+def test_an_error_is_sorted_alike_in_every_client_and_never_cached(server, provider, name, library):
+    error, ask = ERRORS[provider][name], client(server, provider, library)
+    skip_if_it_retries_unseen(provider, library, error)
+    server.fail(error)
+    assert outcome(ask) == error.kind
+    assert error.kind == "outage" or len(server.requests) == 1
+    server.fail(None)
+    assert outcome(ask) == "Paris"
+
+
+@pytest.mark.parametrize("library", ["dspy", "wrapped"])
+@pytest.mark.parametrize("name", ["overflow", "vllm_overflow", "llama_overflow"])
+def test_an_overlong_prompt_is_one_that_dspy_can_shorten(server, name, library):
+    server.fail(ERRORS["openai"][name])
+    with pytest.raises(dspy.ContextWindowExceededError):
+        client(server, "openai", library)("?")
+
+
+@pytest.mark.parametrize("library", ["dspy", "langchain", "wrapped"])
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_budget_sees_the_retries_of_a_providers_client(server, provider, library, monkeypatch):
+    monkeypatch.setattr("kit.models.sending._BACKOFF", (0.001,))
+    ask = client(server, provider, library)
+    skip_if_it_retries_unseen(provider, library, error := ERRORS[provider]["overloaded"])
+    server.fail(error)
+    with pytest.raises(BudgetExceeded), kit.Budget(calls=2):
+        for _ in range(3):
+            with suppress(Exception):
+                ask("?")
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("provider", "library"),
+    [
+        ("openai", "dspy"),
+        ("openai", "wrapped"),
+        ("openai", "stream"),
+        ("anthropic", "langchain"),
+        ("bedrock", "langchain"),
+    ],
+)
+def test_retry_after_is_waited_out_and_is_not_the_rows_time(server, provider, library):
+    error, running = ERRORS[provider]["throttled"], RunningRow()
+    server.fail(replace(error, headers={**error.headers, "Retry-After": "0.3"}), times=1)
+    with supervised():
+        assert row(client(server, provider, library), running=running) == "Paris"
+    first, second = server.requests
+    assert second.time - first.time >= 0.3 and running.waited >= 0.29
+
+
+def test_a_wait_is_read_from_a_date_or_from_the_message(server):
+    dated = replace(ERRORS["openai"]["throttled"], headers={"Retry-After": formatdate(time.time() + 21, usegmt=True)})
+    worded = gemini_error("outage", 429, "RESOURCE_EXHAUSTED", "Quota exceeded. Please retry in 20.5s.")
+    for error, ask in [
+        (dated, client(server, "openai", "langchain", max_retries=0)),
+        (worded, client(server, "gemini", "dspy", num_retries=0)),
+    ]:
+        server.fail(error)
+        with pytest.raises(Exception, match=r"limit|Quota") as raised:
+            ask("?")
+        assert 10 < failures.retry_after(raised.value) <= 21
+
+
+def test_a_wait_of_hours_stops_the_run_at_once(server):
+    server.fail(replace(ERRORS["openai"]["throttled"], headers={"Retry-After": "7200"}))
+    with pytest.raises(ModelUnavailable, match="in 120 minutes"), halts_as_errors(), supervised():
+        row(client(server, "openai", "langchain"))
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("library", ["dspy", "langchain"])
+@pytest.mark.parametrize(("rows", "sent"), [(50, 5), (2, 2), (1, 1)])
+def test_a_run_stops_when_its_first_rows_all_meet_one_refusal(server, library, rows, sent):
+    ask = client(server, "openai", library)
+    server.fail(UNEXPLAINED)
+    with pytest.raises(ModelRefused, match="Something is wrong"), halts_as_errors(), supervised(rows=rows):
+        for number in range(rows):
+            with supervised():  # as a search runs each batch
+                row(ask, str(number))
+    assert len(server.requests) == sent
+
+
+def test_a_refusal_is_the_rows_own_once_the_model_has_answered_or_if_it_names_the_row(server):
+    ask = client(server, "openai", "langchain")
+    with supervised(rows=20):
+        server.fail(ERRORS["openai"]["moderation"], times=6)
+        assert [row(ask, f"a{number}") for number in range(7)] == [None] * 6 + ["Paris"]
+        server.fail(UNEXPLAINED)
+        assert [row(ask, f"b{number}") for number in range(7)] == [None] * 7
+
+
+def test_an_overflow_that_a_shorter_prompt_mends_does_not_stop_a_run(server):
+    ask = client(server, "openai", "dspy")
+    server.refuse = lambda request: ERRORS["openai"]["overflow"] if "long" in request.prompt.text else None
+
+    def shortening(question):
+        with suppress(dspy.ContextWindowExceededError):
+            ask(f"long {question}")
+        return ask(question)
+
+    with supervised(rows=2):
+        assert [row(shortening, question) for question in "ab"] == ["Paris"] * 2
+
+
+SENT_AS = {
+    "openai": lambda body: [body["temperature"], body["max_tokens"], body["seed"]],
+    "anthropic": lambda body: [body["temperature"], body["max_tokens"], body.get("seed", 7)],
+    "gemini": lambda body: [
+        body["generationConfig"].get(name, 7) for name in ("temperature", "maxOutputTokens", "seed")
+    ],
+    "bedrock": lambda body: [body["inferenceConfig"].get(name, 7) for name in ("temperature", "maxTokens", "seed")],
+    "ollama": lambda body: [body["options"][name] for name in ("temperature", "num_predict", "seed")],
+}
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_settings_reach_a_wrapped_chat_model_under_its_own_names(server, provider):
+    assert kit.lm(server.chat(provider), temperature=0.5, max_tokens=30, seed=7)("?") == ["Paris"]
+    assert SENT_AS[provider](server.requests[0].body) == [0.5, 30, 7]
+
+
+def test_max_tokens_holds_on_a_server_of_your_own(server):
+    lm = kit.lm("llama3.2", base_url=server.url, api_key="none", max_tokens=30)
+    lm("?"), list(chat_model(lm).stream("?"))
+    for request in server.requests:
+        assert request.body["max_tokens"] == 30 and "max_completion_tokens" not in request.body
+
+
+@pytest.mark.parametrize(
+    ("provider", "usage"),
+    [
+        ("anthropic", {"cache_creation_input_tokens": 9000, "cache_read_input_tokens": 4000}),
+        ("anthropic", {"input_tokens": 300_000}),
+        ("openai", {"prompt_tokens": 9000, "total_tokens": 9005, "prompt_tokens_details": {"cached_tokens": 8000}}),
+        ("gemini", {"thoughtsTokenCount": 500, "totalTokenCount": 515}),
+    ],
+)
+def test_a_reply_costs_the_same_in_both_libraries(server, provider, usage):
+    server.usage = usage
+    with meter(keep_calls=True) as reading:
+        for library in ("dspy", "langchain", "wrapped"):
+            client(server, provider, library)("?")
+    by_dspy, *others = [call.dollars for call in reading.calls]
+    assert by_dspy > 0 and others == pytest.approx([by_dspy] * 2)
