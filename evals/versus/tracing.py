@@ -55,7 +55,7 @@ def _real_trace(question: str) -> Span:
     for each in sorted(stored.data.spans, key=lambda span: span.start_time_ns):
         # A reply from the cache was not billed, and keeps its tokens under another name.
         used = each.get_attribute("mlflow.chat.tokenUsage") or each.get_attribute("kit.replayed") or {}
-        span = spans[each.span_id] = Span(each.name, each.span_type)
+        span = spans[each.span_id] = Span(each.get_attribute("model") or each.name, each.span_type)
         span.input_tokens, span.output_tokens = used.get("input_tokens", 0), used.get("output_tokens", 0)
         spans[each.parent_id].children.append(span)
     return spans[None].children[0].children[0]

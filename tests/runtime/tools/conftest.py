@@ -3,7 +3,6 @@
 import asyncio
 import json
 import operator
-import re
 from typing import Annotated, TypedDict
 
 import dspy
@@ -19,6 +18,8 @@ from langgraph.types import Command
 import kit
 from kit.runtime.tools import arun_tools, run_tools
 from kit.testing import scripted_lm
+
+ReAct = dspy.ReActV2 if dspy.__version__.startswith("3.4") else dspy.ReAct
 
 
 class State(TypedDict, total=False):
@@ -63,7 +64,7 @@ def loop(tools, plan, awaited):
 
 def react_lm(plan):
     def reply(prompt):
-        turn = int(re.findall(r"Turn (\d+) of", prompt.text)[-1]) - 1
+        turn = sum(message["role"] == "assistant" for message in prompt.messages)
         calls = plan[turn] if turn < len(plan) else [("submit", {"answer": "done"})]
         return {"next_thought": "Next.", "tool_calls": {"tool_calls": as_calls(calls)}}
 
@@ -71,7 +72,7 @@ def react_lm(plan):
 
 
 def react(tools, plan, awaited, lm=None):
-    agent = dspy.ReAct("task -> answer", tools=tools)
+    agent = ReAct("task -> answer", tools=tools)
     agent.set_lm(lm or react_lm(plan))
 
     def finish(prediction):
@@ -171,6 +172,7 @@ def parts(saver):
 
     class Parts:
         node, react_graph, planned_lm = map(staticmethod, (one_node, react, react_lm))
+        react_class = ReAct
 
         @staticmethod
         def run(builder, saver=saver, **options):

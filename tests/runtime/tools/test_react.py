@@ -4,9 +4,11 @@ import sys
 import textwrap
 
 import dspy
+import pytest
 from langgraph.types import interrupt
 
 import kit
+from kit.testing import scripted_lm
 
 
 def test_resuming_repeats_no_model_call_and_no_plain_function(parts, awaited, send, sent):
@@ -22,7 +24,7 @@ def test_resuming_repeats_no_model_call_and_no_plain_function(parts, awaited, se
 
     plan = [[("look", {"at": "a"}), ("broken", {})], [("look", {"at": "a"}), ("send", {"to": "ann"})]]
     lm = parts.planned_lm(plan)
-    agent = dspy.ReAct("task -> answer", tools=[look, broken, kit.tool(send, approve=True)])
+    agent = parts.react_class("task -> answer", tools=[look, broken, kit.tool(send, approve=True)])
     agent.set_lm(lm)
 
     async def awork(state):
@@ -34,6 +36,26 @@ def test_resuming_repeats_no_model_call_and_no_plain_function(parts, awaited, se
         assert run.answer(True).results == ["done"]
         assert len(dspy.settings.trace) == 3
     assert (calls, sent, len(lm.prompts)) == (["a", "broken", "a"], ["ann"], 3)
+
+
+@pytest.mark.skipif(not dspy.__version__.startswith("3.4"), reason="Only DSPy 3.4 has the older loop.")
+def test_the_older_loop_pauses_and_repeats_nothing(parts, awaited, send, sent):
+    def broken():
+        sent.append("broken")
+        raise ValueError("no")
+
+    turns = [("broken", {}), ("send", {"to": "ann"}), ("finish", {})]
+    replies = [{"next_thought": "Next.", "next_tool_name": name, "next_tool_args": args} for name, args in turns]
+    agent = dspy.ReAct("task -> answer", tools=[broken, kit.tool(send, approve=True)])
+    agent.set_lm(lm := scripted_lm([*replies, {"reasoning": "Sent.", "answer": "done"}]))
+
+    async def awork(state):
+        return {"results": [(await agent.acall(task="go")).trajectory]}
+
+    work = awork if awaited else lambda state: {"results": [agent(task="go").trajectory]}
+    (trajectory,) = parts.run(parts.node(work), awaited=awaited).start().answer(True).results
+    assert "ValueError: no" in trajectory["observation_0"] and trajectory["observation_1"] == "sent hi to ann"
+    assert (sent, len(lm.prompts)) == (["broken", "ann"], 4)
 
 
 def test_plain_interrupts_and_subgraphs_in_tools_keep_their_own_answers(parts, send):
@@ -54,7 +76,7 @@ def test_plain_interrupts_and_subgraphs_in_tools_keep_their_own_answers(parts, s
 
 
 def test_a_pause_gets_out_of_a_streaming_node(parts, awaited, send, sent):
-    agent = dspy.ReAct("task -> answer", tools=[kit.tool(send, approve=True)])
+    agent = parts.react_class("task -> answer", tools=[kit.tool(send, approve=True)])
     agent.set_lm(lm := parts.planned_lm([[("send", {"to": "ann"})]]))
     run = parts.run(parts.node(kit.node(agent), dict), awaited=awaited)
     run.send({"task": "go"}, stream_mode=["custom", "values"])
@@ -77,11 +99,13 @@ def test_a_node_that_neither_pauses_nor_acts_writes_no_records(parts, send):
 
 
 SCRIPT = """
-    import json, os, re, signal, sys
+    import json, os, signal, sys
     import dspy, kit
     from langgraph.graph import START, StateGraph
     from langgraph.types import Command
     from kit.testing import scripted_lm
+
+    ReAct = dspy.ReActV2 if dspy.__version__.startswith("3.4") else dspy.ReAct
 
     def log(line):
         with open("log", "a") as file:
@@ -89,9 +113,9 @@ SCRIPT = """
 
     def reply(prompt):
         log("model")
-        turn = int(re.findall(r"Turn (\\d+) of", prompt.text)[-1])
+        turn = sum(message["role"] == "assistant" for message in prompt.messages)
         # The wording differs in each process, as a sampled model's would.
-        call = [("look", {}), ("send", {"text": str(os.getpid())}), ("submit", {"answer": "done"})][turn - 1]
+        call = [("look", {}), ("send", {"text": str(os.getpid())}), ("submit", {"answer": "done"})][turn]
         return {"next_thought": "Next.", "tool_calls": {"tool_calls": [{"name": call[0], "args": call[1]}]}}
 
     def work(state):
@@ -105,7 +129,7 @@ SCRIPT = """
             os.kill(os.getpid(), signal.SIGKILL)
 
         with dspy.context(lm=scripted_lm(reply)):
-            return {"answer": dspy.ReAct("task -> answer", tools=[look, send])(task="go").answer}
+            return {"answer": ReAct("task -> answer", tools=[look, send])(task="go").answer}
 
     graph = StateGraph(dict).add_node(work).add_edge(START, "work").compile(checkpointer=kit.checkpointer("t.db"))
     for answer in json.loads(sys.argv[1]):
