@@ -8,8 +8,8 @@ from langchain_core.tools import BaseTool
 
 from kit.errors import KitError
 from kit.models import hooks
+from kit.models.chat_calls import ChatExchange
 from kit.private.dspy import tools as dspy_tools
-from kit.private.langchain.exchange import ChatExchange
 from kit.runtime import resuming
 from kit.runtime.tools import predictions, react
 from kit.runtime.tools.wrapper import Tool

@@ -66,7 +66,7 @@ def test_a_changed_draft_asks_again(parts, send, sent):
 
 def test_the_draft_that_was_shown_is_the_one_sent_though_the_model_would_write_another(parts, send):
     write, gated = dspy.ChainOfThought("topic -> text"), kit.tool(send, approve=True)
-    write.set_lm(lm := scripted_lm([{"text": "draft 0"}, {"text": "draft 1"}]))
+    write.set_lm(lm := scripted_lm([{"reasoning": "So.", "text": f"draft {n}"} for n in range(2)]))
     run = parts.run(parts.node(lambda state: {"results": [gated("ann", write(topic="x").text)]})).start()
     assert run.answer(True).results == ["sent draft 0 to ann"]
     assert len(lm.prompts) == 1

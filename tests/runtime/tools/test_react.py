@@ -89,7 +89,7 @@ def test_react_sees_the_schema_and_survives_an_optimizers_copy(send):
     wrapped = kit.tool(send)
     seen = dspy.ReAct("task -> answer", tools=[wrapped]).deepcopy().tools["send"]
     assert (seen.func, seen.desc) == (wrapped, "Send a message.")
-    assert seen.as_function_tool().parameters["required"] == ["to"]
+    assert [name for name, schema in seen.args.items() if "default" not in schema] == ["to"]
 
 
 def test_a_node_that_neither_pauses_nor_acts_writes_no_records(parts, send):
