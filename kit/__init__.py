@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kit.bridge.nodes import node as node
-    from kit.bridge.program import GraphProgram as GraphProgram
-    from kit.bridge.program import load as load
     from kit.errors import KitError as KitError
     from kit.evaluation import graders as graders
     from kit.evaluation.comparison import compare as compare
     from kit.evaluation.data import examples as examples
     from kit.evaluation.evaluate import aevaluate as aevaluate
     from kit.evaluation.evaluate import evaluate as evaluate
+    from kit.evaluation.program import GraphProgram as GraphProgram
+    from kit.evaluation.program import load as load
     from kit.evaluation.task import Task as Task
     from kit.models.budget import Budget as Budget
+    from kit.models.factory import chat_model as chat_model
     from kit.models.factory import lm as lm
     from kit.optimize.compile import acompile as acompile
     from kit.optimize.compile import compile as compile
@@ -27,13 +28,14 @@ if TYPE_CHECKING:
 # Names load on first use: the three libraries take seconds to import, and `kit --help` needs none of them.
 _HOMES = {
     "Budget": "kit.models.budget",
-    "GraphProgram": "kit.bridge.program",
+    "GraphProgram": "kit.evaluation.program",
     "KitError": "kit.errors",
     "Messages": "kit.runtime.messages",
     "Race": "kit.optimize.race",
     "Task": "kit.evaluation.task",
     "acompile": "kit.optimize.compile",
     "aevaluate": "kit.evaluation.evaluate",
+    "chat_model": "kit.models.factory",
     "checkpointer": "kit.runtime.checkpoints",
     "compare": "kit.evaluation.comparison",
     "compile": "kit.optimize.compile",
@@ -41,7 +43,7 @@ _HOMES = {
     "examples": "kit.evaluation.data",
     "graders": "kit.evaluation.graders",
     "lm": "kit.models.factory",
-    "load": "kit.bridge.program",
+    "load": "kit.evaluation.program",
     "node": "kit.bridge.nodes",
     "tool": "kit.runtime.tools",
     "track": "kit.tracking",

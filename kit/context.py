@@ -6,6 +6,7 @@ a `with Budget()` block. A thread that carries no context variables inherits fro
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -35,7 +36,7 @@ class RunningRow:
     waited: float = 0.0  # Seconds spent in a queue for a model, which do not count towards its timeout.
     halt: BaseException | None = None  # Raised again when it ends, in case a node swallowed it.
     abandoned: bool = False
-    sandbox: Any = None
+    cancels: list[Callable[[], object]] = field(default_factory=list)  # Called if it is abandoned.
     recorder: Any = None
 
 
@@ -64,6 +65,7 @@ class Context:
     row_gate: Callable[..., Any] | None = None  # Runs each row of a search.
 
     row: RunningRow | None = None
+    sandbox: Any = None  # Stands in for checkpointers and stores.
     binding: Any = None
     batch_position: tuple[int, ...] = ()
     tool: Any = None  # The tool call that the code is inside.
@@ -76,6 +78,7 @@ class Context:
 # Each is called with tags for the trace that is being recorded.
 trace_markers: list[Callable[[dict[str, str]], None]] = []
 
+_tickets = itertools.count()
 _NOTHING = Context()
 _context: ContextVar[Context | None] = ContextVar("kit_context", default=None)
 
@@ -116,9 +119,35 @@ def using(**changes: Any) -> Iterator[Context]:
         _context.set(previous)  # Not `reset`: a generator may be closed from another context.
 
 
+class Reentered:
+    """`using`, for a block that a stream enters for every chunk."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes, self._context = changes, _NOTHING
+
+    def __enter__(self) -> None:
+        if self._context.outer is not (outer := current()):
+            self._context = replace(outer, outer=outer, ended=False, **self._changes)
+        self._token = _context.set(self._context)
+
+    def __exit__(self, *error: object) -> None:
+        _context.reset(self._token)
+
+
+def next_position() -> tuple[int, ...]:
+    """Orders the calls of a node: by time, and within a batch by item."""
+    return (*current().batch_position, next(_tickets))
+
+
 def pass_to(thread: threading.Thread) -> None:
     """Put a thread that is about to start under the caller's context, for as long as that lasts."""
     vars(thread)["kit_starter_context"] = current()
+
+
+def threads_of(row: RunningRow) -> list[threading.Thread]:
+    """The pools' threads that are doing a job for this row."""
+    jobs = ((thread, vars(thread).get("kit_job_context")) for thread in threading.enumerate())
+    return [thread for thread, context in jobs if context and context.row is row]
 
 
 @contextmanager

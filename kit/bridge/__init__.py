@@ -1,1 +1,1 @@
-"""A graph as a DSPy program: binding, nodes and saved programs."""
+"""Call sites, their tunings, the binder that applies them for each library, and the saved format."""

@@ -10,6 +10,7 @@ from enum import Enum
 from itertools import islice, pairwise
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import dspy
 
@@ -20,10 +21,19 @@ _LIBRARIES = ("dspy", "langgraph", "langchain", "langchain_core", "mlflow", "pyd
 
 Named = Iterable[tuple[str, Any]]
 
+_held: WeakKeyDictionary[dspy.Predict, dict[int, str | None]] = WeakKeyDictionary()
+
 
 def held_by(function: Any, target: Any) -> str | None:
     """The path from a node's function to an object that outlives the call, such as `self.hops[1]`."""
     return _search(_variables(function) if isinstance(function, FunctionType) else [("self", function)], target)
+
+
+def of_predictor(function: Any, predictor: dspy.Predict, modules: Sequence[dspy.Module]) -> str:
+    known = _held.setdefault(predictor, {})
+    if id(function) not in known:
+        known[id(function)] = held_by(function, predictor)
+    return known[id(function)] or called_as(function, modules)
 
 
 def called_as(function: Any, modules: Sequence[dspy.Module]) -> str:
@@ -32,12 +42,12 @@ def called_as(function: Any, modules: Sequence[dspy.Module]) -> str:
     outermost = modules[0]
     start = held_by(function, outermost) if len(modules) > 1 else None
     start = start or _search((pair for frame in frames for pair in _frame_variables(frame, outermost)), outermost)
-    start = start or " ".join(dict.fromkeys(map(_call_site, frames))) or "call"
+    start = start or " ".join(dict.fromkeys(map(_calling_line, frames))) or "call"
     # BestOfN and Refine call a copy of the module that they hold.
     return start + "".join(_search(_children(owner), inner) or ".copy" for owner, inner in pairwise(modules))
 
 
-def is_call_site(holder: str) -> bool:
+def is_calling_line(holder: str) -> bool:
     """Whether nothing lasting was found to hold the predictor."""
     return re.match(r"[\w<>]+\+\d", holder) is not None
 
@@ -126,7 +136,7 @@ def _frame_variables(frame: FrameType, target: Any) -> Iterator[tuple[str, Any]]
             yield name, value
 
 
-def _call_site(frame: FrameType) -> str:
+def _calling_line(frame: FrameType) -> str:
     """The function and the rank of the calling line among its lines of code, which comments do not move."""
     lines = {line for _, _, line in frame.f_code.co_lines() if line and line < frame.f_lineno}
     return f"{frame.f_code.co_name}+{len(lines)}"

@@ -1,4 +1,4 @@
-"""What happened during a run, beside its final state."""
+"""How a row's run ended, and what happened on the way."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,8 +7,7 @@ import dspy
 
 from kit.context import ToolCall
 from kit.errors import KitError
-from kit.models.usage import Call
-from kit.private.dspy.predictors import attached
+from kit.models.usage import Call, Usage
 
 
 class Step(NamedTuple):
@@ -29,19 +28,32 @@ class PredictorCall(NamedTuple):
 
 @dataclass
 class Outcome:
-    """The attempts that counted, in an order that does not depend on timing."""
+    """It has a `prediction` or an `error`. Steps and calls are those that counted, in an order free of timing."""
 
+    prediction: Any = None
+    error: Exception | None = None
+    crashed_in: str | None = None
+    paused: bool = False
     steps: list[Step] = field(default_factory=list)
     calls: list[PredictorCall] = field(default_factory=list)
+    sites: list[Any] = field(default_factory=list)  # Of every call, whether or not it counted.
     tool_calls: list[ToolCall] = field(default_factory=list)
-    crashed_in: str | None = None
+    model_calls: list[Call] = field(default_factory=list)  # Kept only when an evaluation asks for them.
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0.0
     context: Any = None
+    sandbox: Any = None
     program: Any = None
-    discarded: list[Call] = field(default_factory=list)
 
     @property
     def path(self) -> list[str]:
         return [step.node for step in self.steps]
+
+    def trace(self) -> list[tuple[dspy.Predict, dict[str, Any], dspy.Prediction]]:
+        """The calls as DSPy's optimizers know them: as calls of the program's own predictors."""
+        stand_ins = getattr(self.program, "stand_ins", None)
+        predictors = dict(self.program.named_predictors()) if stand_ins is None else stand_ins
+        return [(predictors[c.name], c.inputs, c.outputs) for c in self.calls if c.name in predictors]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Outcome":
         return self
@@ -51,8 +63,23 @@ class Outcome:
         return type(None), ()
 
 
+class FinalState(dspy.Prediction):
+    """A graph's state at the end of a run. DSPy hands a metric nothing else, so it leads back to the outcome."""
+
+    _outcome: Outcome | None = None  # Any other name would hide a state key.
+
+    @classmethod
+    def of(cls, values: dict[str, Any], outcome: Outcome) -> "FinalState":
+        state = cls(values)
+        state._outcome = outcome
+        return state
+
+    def without_outcome(self) -> dspy.Prediction:
+        return dspy.Prediction(dict(self.items(include_dspy=True)))
+
+
 def outcome_of(prediction: Any) -> Outcome:
     """The outcome of the run that returned this prediction."""
-    if not isinstance(outcome := attached(prediction), Outcome):
+    if not (isinstance(prediction, FinalState) and prediction._outcome):
         raise KitError("This prediction did not come from a graph, so it has no path. Evaluate a graph instead.")
-    return outcome
+    return prediction._outcome

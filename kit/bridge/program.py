@@ -1,11 +1,10 @@
-"""A LangGraph graph as a DSPy program."""
+"""A program: a tuning for each call site of a graph, which optimizers edit through stand-in predictors."""
 
 import copy
 import dataclasses
-import hashlib
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,217 +13,234 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import START, StateGraph
 from langgraph.pregel import Pregel
 
-from kit import context
-from kit.bridge.binding import Binding, install
+from kit.bridge import dspy_binder
+from kit.bridge.binding import Binding, follow_graphs_on_own_threads
 from kit.bridge.catalog import Catalog, FrozenCatalog, ProgramMismatch, source_hash
-from kit.bridge.discovery import THREAD_MEND, nothing_found, sight
-from kit.bridge.run import Run, RunOptions
-from kit.bridge.saved import SavedPredictor, SavedProgram
-from kit.bridge.slots import Slot, name_slots
+from kit.bridge.saved import SavedProgram, SavedSite
+from kit.bridge.sites import CallSite, instructions_of, name_sites
 from kit.bridge.tuned import Tuned, tune, untune
-from kit.errors import Halt, KitError, halts_as_errors
+from kit.bridge.tuning import ModelChoice, Tuning, plain_settings, without_personal_data
+from kit.errors import KitError
 from kit.files import write_atomically
-from kit.models.budget import BudgetExceeded
-from kit.models.retries import with_retries
 from kit.private.dspy.predictors import mark_uncompiled
-from kit.private.langgraph.graphs import function_of, needs_event_loop, walk_nodes
+from kit.private.langgraph.graphs import function_of, walk_nodes
+from kit.values import digest
 
-logger = logging.getLogger(__name__)
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    """How a row runs. The manual's page on graphs says what each means."""
+
+    on_interrupt: Callable[[Any], Any] | None = None
+    config: RunnableConfig | None = None
+    context: Any = None
+    max_steps: int | None = None
+    row_timeout: float | None = None
+    real_tools: Collection[str] = ()
+    stand_ins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    allow_effects: bool = False
+    keep_personal_data: bool = False
+    start: Any = None  # Checkpoints to carry on from, in a replay.
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "row_timeout"):
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
+                raise KitError(f"`{name}` must be a number above zero, not {value!r}.")
+
+    def updated(self, **options: Any) -> "RunOptions":
+        """Those that are None stay as they are."""
+        if unknown := sorted(options.keys() - vars(self).keys()):
+            raise TypeError(
+                f"There is no option {unknown[0]!r}. A row's options are: {', '.join(list(vars(self))[:-1])}."
+            )
+        return dataclasses.replace(self, **{name: value for name, value in options.items() if value is not None})
 
 
-class GraphProgram(dspy.Module):
-    """Runs a graph with this program's prompts in place of its own. Neither the graph nor its objects are changed.
+class Program(dspy.Module):
+    """Neither the graph nor its objects are changed."""
 
-    `on_interrupt(request)` answers a pause. `config` and `context` go to every run; `context` may be a function of
-    the row's inputs. `max_steps` caps a row, and `allow_effects` lets `once` and `approve` tools really run.
-    """
-
-    runs_a_graph = True  # For tracing, which must not import this module.
-
-    def __init__(
-        self,
-        graph: Any,
-        *,
-        on_interrupt: Callable[[Any], Any] | None = None,
-        config: RunnableConfig | None = None,
-        context: Any = None,
-        max_steps: int | None = None,
-        allow_effects: bool = False,
-        real_tools: Collection[str] = (),
-        stand_ins: Mapping[str, Any] | None = None,
-        row_timeout: float | None = None,
-        keep_personal_data: bool = False,
-    ) -> None:
+    def __init__(self, graph: Any, **options: Any) -> None:
         super().__init__()
-        install()
+        dspy_binder.install()
+        follow_graphs_on_own_threads()
         self.source = _as_graph(graph)
-        self.options = RunOptions(
-            on_interrupt,
-            config,
-            context,
-            max_steps,
-            allow_effects,
-            real_tools,
-            stand_ins or {},
-            row_timeout,
-            keep_personal_data,
-        )
-        self.binding = Binding(Catalog(), {}, {path: function_of(node) for path, node in walk_nodes(self.source)})
-        self.is_async = needs_event_loop(self.source)
+        self.input_types = (lambda: graph) if isinstance(graph, dspy.Module) else (lambda: self.source)
+        self.options = RunOptions().updated(**options)
+        self.catalog = Catalog({path: function_of(node) for path, node in walk_nodes(self.source)})
+        self.stand_ins: dict[str, dspy.Predict] = {}
+        self.made_by: dict[str, Any] | None = None
+        self._tunings: dict[str, tuple[list[Any], Tuning]] = {}
         if isinstance(graph, Tuned):
-            self._adopt(graph.kit_program)
-
-    def discover(self, examples: Iterable[dspy.Example], *, workers: int = 8) -> Self:
-        """Run the examples, and take on every predictor that they or any earlier call reached."""
-        rows = list(examples)
-        with _mendable():
-            errors = self.explore(rows, workers)
-        if not self.binding.stand_ins:
-            raise nothing_found(len(rows), errors, self.binding.catalog.escaped)
-        for fields in sorted(self.binding.catalog.escaped):
-            logger.warning("The predictor %s ran in a raw thread and is not being tuned. %s", fields, THREAD_MEND)
-        return self
-
-    def explore(self, examples: list[dspy.Example], workers: int) -> list[Exception]:
-        """`discover` for one batch of several: it may find nothing, and returns the errors of its rows."""
-        catalog = self.binding.catalog
-        tuned = {slot: self.binding.stand_ins.get(slot.name) for slot in catalog.slots}
-        with catalog.discovering():
-            reached, errors = sight(self._start, examples, self.is_async, workers)
-        late = sorted(catalog.late, key=lambda slot: (slot.base, slot.holder))
-        catalog.slots, catalog.late = list(dict.fromkeys([*catalog.slots, *reached, *late])), []
-        name_slots(catalog.slots)
-        self.binding.stand_ins = {slot.name: slot.renewed(tuned.get(slot)) for slot in catalog.slots}
-        return errors
-
-    def forward(self, **inputs: Any) -> dspy.Prediction:
-        def attempt() -> dspy.Prediction:
-            with self._traced(inputs) as run:
-                return run.finish(self.is_async)
-
-        with _mendable():
-            return (context.current().row_gate or with_retries)(attempt)
-
-    async def aforward(self, **inputs: Any) -> dspy.Prediction:
-        with _mendable(), self._traced(inputs) as run:
-            return await run.afinish()
+            self.adopt(graph.kit_program, graph.kit_binding.models)
 
     @property
-    def graph(self) -> Pregel:
-        """The graph with the prompts that the program has now."""
-        saved = self.saved()
-        return tune(self.source, self._bind(saved, self.deepcopy().binding.stand_ins), saved, saved.fingerprint())
+    def sites(self) -> list[CallSite]:
+        return [site for site in self.catalog.sites if site.name in self.stand_ins]
+
+    slots = sites  # MOVED
 
     @property
-    def slots(self) -> list[tuple[Slot, dspy.Predict]]:
-        stand_ins = self.binding.stand_ins
-        return [(slot, stand_ins[slot.name]) for slot in self.binding.catalog.slots if slot.name in stand_ins]
+    def nodes(self) -> list[str]:
+        return [path for path in self.catalog.functions if START not in path]
 
     @property
     def state_keys(self) -> list[str]:
         """The keys that the graph declares. A functional graph, or one whose state is a plain dict, has none."""
         return [key for key in self.source.stream_channels_list if not key.startswith("__")]
 
-    def saved(self) -> SavedProgram:
-        return SavedProgram(
-            nodes=[path for path in self.binding.functions if START not in path],
-            node_sources=self.binding.catalog.sources(self.binding.functions),
-            predictors=[SavedPredictor.of(slot, stand_in) for slot, stand_in in self.slots],
-        )
-
     def graph_hash(self) -> str:
         """A hash of the nodes' names and source."""
-        sources = [(path, source_hash(function)) for path, function in self.binding.functions.items()]
-        return hashlib.sha256(repr(sources).encode()).hexdigest()[:12]
+        return digest([(path, source_hash(function)) for path, function in self.catalog.functions.items()], 12)
+
+    def binding(self) -> Binding:
+        """The tunings as the stand-ins have them now. Rows, files and tuned graphs all take theirs from here."""
+        models = {name: stand_in.lm for name, stand_in in self.stand_ins.items() if getattr(stand_in, "lm", None)}
+        return Binding(self.catalog, {site.name: self._tuning(site) for site in self.sites}, models)
+
+    def saved(self) -> SavedProgram:
+        if self._has_other_forward():
+            raise KitError(
+                "The optimizer replaced this program's `forward`, as KNNFewShot does, and code cannot be saved or "
+                "served. Call the program itself, or compile with another optimizer."
+            )
+        tunings, hashes = self.binding().tunings, self.catalog.node_hashes()
+        sites = [SavedSite.of(site, tunings[site.name]) for site in self.sites]
+        saved = SavedProgram(nodes=dict.fromkeys(self.nodes) | hashes, call_sites=sites)
+        if self.made_by and self.made_by.get("fingerprint") == saved.fingerprint():  # Else it was edited since.
+            saved.made_by = self.made_by
+        return saved
+
+    @property
+    def graph(self) -> Pregel:
+        """The graph with the tunings that the program has now."""
+        saved = self.saved()
+        binding = dataclasses.replace(self.binding(), catalog=self._frozen(saved))
+        return tune(self.source, binding, saved, self.options.config, self.options.context)
 
     def save(self, path: str | Path) -> None:
         self.named_parameters()
         write_atomically(path, self.saved().text())
 
-    def load(self, path: str | Path) -> Self:
-        saved = SavedProgram.read(path)
-        nodes = self.saved().nodes
-        differences = [f"the graph has no node {node!r}" for node in saved.nodes if node not in nodes]
-        differences += [f"the graph has a new node {node!r}" for node in nodes if node not in saved.nodes]
-        if differences:
+    def load(self, path: str | Path, models: Iterable[dspy.BaseLM] = ()) -> Self:
+        """`models` supplies those that the program names and that a name alone cannot rebuild."""
+        saved, nodes = SavedProgram.read(path), self.catalog.functions
+        tuned = [f"{site.source['node']}/" for site in saved.call_sites if site.tuning]
+        lost = [node for node in saved.nodes if node not in nodes and any(t.startswith(f"{node}/") for t in tuned)]
+        if lost:
             mend = "Load it with the graph that it was compiled from, or compile again."
-            raise ProgramMismatch(f"{path} does not fit: {'; '.join(differences)}. {mend}")
-        self._adopt(saved)
+            raise ProgramMismatch(
+                f"{path} tunes the node {lost[0]!r}, but the graph's nodes are: {', '.join(self.nodes)}. {mend}"
+            )
+        offered = [*models, *filter(None, [dspy.settings.lm])]
+        self.adopt(saved, {s.name: s.tuning.model.model(offered) for s in saved.call_sites if s.tuning.model})
         return self
 
+    def take_on(self, sites: Iterable[CallSite]) -> None:
+        """Give a stand-in to these sites and any others seen so far. Each keeps what was tuned on its earlier one."""
+        catalog = self.catalog
+        earlier = {site: (self.stand_ins[site.name], self._tuning(site)) for site in self.sites}
+        late = sorted(catalog.late, key=lambda site: (site.base, site.holder))
+        catalog.sites, catalog.late = list(dict.fromkeys([*catalog.sites, *sites, *late])), []
+        name_sites(catalog.sites)
+        self.stand_ins, self._tunings = {}, {}
+        for site in catalog.sites:
+            was, tuning = earlier.get(site, (None, Tuning()))
+            self._stand_in(
+                site, tuning.model_copy(update={} if site.instructions else {"instructions": None}), was and was.lm
+            )
+
     def named_parameters(self) -> list[tuple[str, dspy.Predict]]:
-        if not self.binding.stand_ins:
-            raise KitError("The graph's predictors are not known yet. Call `program.discover(examples)` first.")
-        return list(self.binding.stand_ins.items())
+        if not self.stand_ins:
+            raise KitError("The graph's call sites are not known yet. Call `program.discover(examples)` first.")
+        return list(self.stand_ins.items())
 
     def map_named_predictors(self, func: Callable[[dspy.Predict], dspy.Predict]) -> Self:
-        self.binding.stand_ins = {name: func(predictor) for name, predictor in self.named_parameters()}
+        self.stand_ins = {name: func(predictor) for name, predictor in self.named_parameters()}
         return self
 
     def with_options(self, **options: Any) -> Self:
         """A copy with other arguments of the constructor; those that are None stay as they are."""
         twin = self.deepcopy()
-        twin.options = dataclasses.replace(self.options, **{k: v for k, v in options.items() if v is not None})
+        twin.options = self.options.updated(**options)
         return twin
 
     def reopened(self) -> Self:
-        """A copy to compile, with its own record of the predictors and of the rows that reach them."""
+        """A copy to compile, with its own record of the call sites and of the rows that reach them."""
         twin = self.deepcopy()
-        twin.binding.catalog = Catalog(dataclasses.replace(slot, rows=set()) for slot, _ in self.slots)
+        twin.catalog = Catalog(self.catalog.functions, (dataclasses.replace(site, rows=set()) for site in self.sites))
         mark_uncompiled(twin)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = copy.copy(self)
-        twin.__dict__.pop("forward", None)  # GEPA leaves one there, bound to the original.
-        twin.binding = dataclasses.replace(self.binding, stand_ins={})
-        for name, stand_in in self.binding.stand_ins.items():
-            twin.binding.stand_ins[name] = own = copy.copy(stand_in)
+        if not self._has_other_forward():
+            vars(twin).pop("forward", None)
+        twin.stand_ins, twin._tunings = {}, dict(self._tunings)
+        for name, stand_in in self.stand_ins.items():
+            twin.stand_ins[name] = own = copy.copy(stand_in)
             own.demos, own.config = list(stand_in.demos), dict(stand_in.config)
         return twin
 
     def __repr__(self) -> str:
-        return f"GraphProgram({', '.join(self.binding.stand_ins)})"
+        return f"{type(self).__name__}({', '.join(self.stand_ins)})"
 
-    def _start(self, inputs: dict[str, Any]) -> Run:
-        return Run(self.source, self.binding, self.options, inputs)
+    def _has_other_forward(self) -> bool:
+        """GEPA puts one there too, which only watches and is bound to the program that it was put on."""
+        own = vars(self).get("forward")
+        return own is not None and not own.__module__.startswith(("kit.", "dspy.teleprompt.bootstrap_trace"))
 
-    @contextmanager
-    def _traced(self, inputs: dict[str, Any]) -> Iterator[Run]:
-        """Report the run's calls to the optimizer as calls of the stand-ins, which are the predictors it knows."""
-        run, stand_ins = self._start(inputs), self.binding.stand_ins
-        try:
-            yield run
-        except dspy.AdapterParseError as error:
-            if run.journal.unparsed and run.journal.unparsed.name in stand_ins:
-                error.signature = stand_ins[run.journal.unparsed.name].signature
-            raise
-        finally:
-            run.outcome.program = self
-            if (trace := dspy.settings.trace) is not None:
-                trace += [(stand_ins[c.name], c.inputs, c.outputs) for c in run.outcome.calls if c.name in stand_ins]
-                del trace[: max(0, len(trace) - dspy.settings.max_trace_size)]
+    def _tuning(self, site: CallSite) -> Tuning:
+        state, (earlier, tuning) = self._state(site), self._tunings.get(site.name, ([], None))
+        if tuning is None or len(state) != len(earlier) or not all(map(operator.is_, state, earlier)):
+            tuning = tuning_of(site, self.stand_ins[site.name], self.options.keep_personal_data)
+            self._tunings[site.name] = state, tuning
+        return tuning
 
-    def _adopt(self, saved: SavedProgram) -> None:
-        self.binding = self._bind(saved, {})
-        for slot, predictor in zip(self.binding.catalog.slots, saved.predictors, strict=True):
-            demos = [dspy.Example(demo) for demo in predictor.demos]
-            self.binding.stand_ins[slot.name] = slot.stand_in(predictor.instructions, demos)
+    def _state(self, site: CallSite) -> list[Any]:
+        """The objects that a tuning is made from. While they are the very same, so is the tuning."""
+        stand_in = self.stand_ins[site.name]
+        if type(stand_in) is not dspy.Predict or getattr(stand_in, "fields", None):
+            raise KitError(f"The optimizer gave {site.name} more than a program can hold. Choose another optimizer.")
+        mappings: list[Any] = [stand_in.config, stand_in.lm.kwargs if stand_in.lm else {}, *stand_in.demos]
+        items = (part for mapping in mappings for item in mapping.items() for part in item)
+        return [stand_in.signature.__doc__, stand_in.lm, site.instructions, *items]
 
-    def _bind(self, saved: SavedProgram, stand_ins: dict[str, dspy.Predict]) -> Binding:
-        slots = [predictor.slot() for predictor in saved.predictors]
-        functions = self.binding.functions
-        return Binding(FrozenCatalog(slots, saved.node_sources, functions), stand_ins, functions)
+    def _stand_in(self, site: CallSite, tuning: Tuning, lm: dspy.BaseLM | None) -> None:
+        demos = None if tuning.demos is None else map(dspy.Example, tuning.demos)
+        self.stand_ins[site.name] = stand_in = site.stand_in(tuning.instructions, demos)
+        stand_in.lm, stand_in.config = lm, dict(tuning.settings)
+        self._tunings[site.name] = self._state(site), tuning  # Not made anew, so that it stays as it was tested.
+
+    def adopt(self, saved: SavedProgram, models: Mapping[str, dspy.BaseLM]) -> None:
+        self.catalog, self.made_by, self.stand_ins, self._tunings = self._frozen(saved), saved.made_by, {}, {}
+        for site, kept in zip(self.catalog.sites, saved.call_sites, strict=True):
+            self._stand_in(site, kept.tuning, models.get(site.name))
+
+    def _frozen(self, saved: SavedProgram) -> FrozenCatalog:
+        hashes = {node: source for node, source in saved.nodes.items() if source is not None}
+        return FrozenCatalog(self.catalog.functions, (site.site() for site in saved.call_sites), hashes)
 
 
-def load(path: str | Path, graph: Any, **options: Any) -> GraphProgram:
-    """The program saved at `path`, for `graph`. `options` are those of `GraphProgram`."""
-    return GraphProgram(graph, **options).load(path)
+def tuning_of(site: CallSite, stand_in: dspy.Predict, keep_personal_data: bool) -> Tuning:
+    """What an optimizer has done to a stand-in, converted and masked before any row runs with it."""
+    instructions, demos = site.tuned_instructions(instructions_of(stand_in.signature)), None
+    if len(stand_in.demos) != len(site.own_demos) or not all(map(_same_demo, stand_in.demos, site.own_demos)):
+        demos = [demo for demo in map(site.demo, stand_in.demos) if demo]
+        demos = demos if demos or site.own_demos else None
+    if not keep_personal_data and (instructions or demos):
+        keep = str(
+            [*site.description().values(), *(info.json_schema_extra for info in site.signature().fields.values())]
+        )
+        instructions = instructions and without_personal_data(instructions, keep)
+        demos = demos and [without_personal_data(demo, keep) for demo in demos]
+    model = ModelChoice.of(stand_in.lm) if stand_in.lm else None
+    settings = plain_settings(stand_in.config, site.name)
+    return Tuning(instructions=instructions, demos=demos, settings=settings, model=model)
 
 
-def as_program(subject: Any, **options: Any) -> GraphProgram:
-    """A program of the caller's own, from a graph, a DSPy module or a program."""
-    return (subject if isinstance(subject, GraphProgram) else GraphProgram(subject)).with_options(**options)
+def _same_demo(one: Any, other: Any) -> bool:
+    return one is other or repr(dict(one.items())) == repr(dict(other.items()))
 
 
 def _as_graph(subject: Any) -> Pregel:
@@ -238,20 +254,17 @@ def _as_graph(subject: Any) -> Pregel:
         raise KitError(f"Expected a compiled LangGraph graph or a DSPy module, not {type(subject).__name__}.")
 
     def module(inputs: Any) -> dict[str, Any]:
-        return dict(subject(**inputs).items())
+        result = subject(**inputs)
+        return dict(result.items()) if hasattr(result, "items") else {"output": result}
 
     state: Any = dict
     builder: Any = StateGraph(state)
     return builder.add_node(module).add_edge(START, "module").compile()
 
 
-@contextmanager
-def _mendable() -> Iterator[None]:
-    """Outside an evaluation or a compile, nothing above would catch a `Halt` but a budget's own block."""
-    try:
-        yield
-    except Halt as halt:
-        if context.current().supervision or isinstance(halt.error, BudgetExceeded):
-            raise
-        with halts_as_errors():
-            raise
+def __getattr__(name: str) -> Any:  # MOVED
+    from importlib import import_module
+
+    if name not in ("GraphProgram", "as_program"):
+        raise AttributeError(name)
+    return getattr(import_module("kit.evaluation.program"), name)

@@ -1,74 +1,122 @@
-"""The saved form of a program: versioned JSON that holds prompts and nothing else."""
+"""The saved form of a program: versioned JSON that holds no code and no key."""
 
 import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
 
-import dspy
-from dspy.adapters.utils import serialize_for_json
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, TypeAdapter, field_validator, model_validator
 
-from kit.bridge.slots import Slot
+from kit.bridge.dspy_binder import PredictorSite
+from kit.bridge.sites import CallSite
+from kit.bridge.tuning import Tuning
 from kit.files import read_versioned
-from kit.redaction import redact_value
 
-VERSION = 1
+VERSION = 2
+
+_SITE_CLASSES: dict[str, type[CallSite]] = {"dspy": PredictorSite}
 
 
-class SavedPredictor(BaseModel):
+class SavedSite(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     name: str
-    node: str
-    inputs: list[str]
-    outputs: list[str] = Field(min_length=1)
-    holder: str
-    types: dict[str, str] | None
-    rebuilt: bool
-    keeps_demos: bool
-    source_instructions: str | None
-    instructions: str | None
-    demos: list[dict[str, Any]]
+    library: Literal["dspy"]
+    source: dict[str, Any]  # What the graph's code said when it was tuned.
+    tuning: Tuning
+
+    @field_validator("source", "tuning", mode="before")
+    @classmethod
+    def _join_lines(cls, part: Any) -> Any:
+        lines = part.get("instructions") if isinstance(part, dict) else None
+        return part | {"instructions": "\n".join(map(str, lines))} if isinstance(lines, list) else part
+
+    @model_validator(mode="after")
+    def _describes_a_site(self) -> "SavedSite":
+        declared: Any = _SITE_CLASSES[self.library].__dataclass_fields__
+        for name, value in self.source.items():
+            if name not in declared or not declared[name].compare:
+                raise ValueError(f"its source has an unknown part, {name}")
+            TypeAdapter(declared[name].type).validate_python(value, strict=True)
+        try:
+            self.site()
+        except TypeError as error:
+            raise ValueError(f"its source is incomplete ({error})") from None
+        return self
 
     @classmethod
-    def of(cls, slot: Slot, stand_in: dspy.Predict) -> "SavedPredictor":
-        demos = [
-            {name: serialize_for_json(value) for name, value in demo.items()} for demo in slot.usable(stand_in.demos)
-        ]
-        return cls(
-            **{name: getattr(slot, name) for name in _SHARED_WITH_SLOT},
-            source_instructions=slot.instructions,
-            instructions=slot.tuned_instructions(stand_in),
-            demos=demos,
-        )
+    def of(cls, site: CallSite, tuning: Tuning) -> "SavedSite":
+        source = site.description()
+        if site.first_call:  # A site from a file is masked already, and serving needs no more.
+            from kit.redaction import redact
 
-    def slot(self) -> Slot:
-        return Slot(**{name: getattr(self, name) for name in _SHARED_WITH_SLOT}, instructions=self.source_instructions)
+            source["instructions"] = site.instructions and redact(site.instructions)
+        return cls.model_construct(name=site.name, library=site.library, source=source, tuning=tuning)
 
-
-_SHARED_WITH_SLOT = ("name", "node", "inputs", "outputs", "holder", "types", "rebuilt", "keeps_demos")
+    def site(self) -> CallSite:
+        return _SITE_CLASSES[self.library](**self.source, name=self.name)
 
 
 class SavedProgram(BaseModel):
     format: Literal["kit-program"] = "kit-program"
     version: int = VERSION
-    nodes: list[str]
-    node_sources: dict[str, str]
-    predictors: list[SavedPredictor]
+    made_by: dict[str, Any] | None = None  # The compile's model, scores and run.
+    nodes: dict[str, str | None]  # With a hash of the source of those that ran.
+    call_sites: list[SavedSite]
 
     @classmethod
     def read(cls, path: str | Path) -> "SavedProgram":
         return read_versioned(path, cls, "kit-program", VERSION)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, data: Any) -> Any:
+        return _Version1.model_validate(data).migrated() if data.get("version") == 1 else data
+
     def text(self) -> str:
-        data = self.model_dump()
-        # Only the prompts: the rest is keyed by the names of fields and nodes, and `password` is a fair name for one.
-        for predictor in data["predictors"]:
-            predictor |= {
-                part: redact_value(predictor[part]) for part in ("source_instructions", "instructions", "demos")
-            }
+        data = self.model_dump(exclude={"call_sites"})
+        data["call_sites"] = [
+            {"name": s.name, "library": s.library, "source": _in_lines(s.source), "tuning": _in_lines(s.tuning.parts())}
+            for s in self.call_sites
+        ]
         return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
 
     def fingerprint(self) -> str:
-        """A hash of what reaches the model."""
-        prompts = [(p.name, p.instructions or p.source_instructions, p.demos) for p in self.predictors]
-        return hashlib.sha256(json.dumps(redact_value(prompts)).encode()).hexdigest()[:12]
+        """A hash of every tuning. Threads record it, so a program of version 1 keeps the one that it had."""
+        entries = []
+        for site in self.call_sites:
+            parts = site.tuning.parts()
+            instructions, demos = parts.pop("instructions", site.source["instructions"]), parts.pop("demos", None)
+            entries.append([site.name, instructions, demos, *([parts] if parts else [])])
+        return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:12]
+
+
+def _in_lines(part: dict[str, Any]) -> dict[str, Any]:
+    """A line of instructions on each line of the file, for the sake of diffs."""
+    text = part.get("instructions")
+    return part | {"instructions": text.split("\n")} if text and "\n" in text else part
+
+
+class _Version1Predictor(BaseModel, extra="allow"):
+    name: str
+    source_instructions: str | None
+    instructions: str | None
+    demos: list[dict[str, Any]]
+
+
+class _Version1(BaseModel):
+    nodes: list[str]
+    node_sources: dict[str, str]
+    predictors: list[_Version1Predictor]
+
+    def migrated(self) -> dict[str, Any]:
+        sites = [
+            {
+                "name": predictor.name,
+                "library": "dspy",
+                "source": {**(predictor.model_extra or {}), "instructions": predictor.source_instructions},
+                "tuning": {"instructions": predictor.instructions, "demos": predictor.demos},
+            }
+            for predictor in self.predictors
+        ]
+        return {"nodes": dict.fromkeys(self.nodes) | self.node_sources, "call_sites": sites}

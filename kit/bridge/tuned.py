@@ -1,16 +1,17 @@
 """A LangGraph graph that sends a program's prompts."""
 
 import copy
-from collections.abc import AsyncIterator, Iterator
+import inspect
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, closing
 from typing import Any, ClassVar
 
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 
-from kit.bridge.binding import Binding, Scope, active
-from kit.bridge.catalog import ProgramMismatch
-from kit.errors import Halt
+from kit import context
+from kit.bridge.binding import ActiveBinding, Binding
 from kit.private.langgraph.node_path import current_namespace, namespace_in, node_path
 
 _END = object()
@@ -22,52 +23,64 @@ class Tuned(Pregel):
     # On the class, so that they survive `copy` and `with_config`, which rebuild the instance.
     kit_binding: ClassVar[Binding]
     kit_program: ClassVar[Any]
+    kit_context: ClassVar[list[Any]]  # In a list, or a function would become a method.
     untuned_class: ClassVar[type]
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
-        scope = self._open_scope(config)
+        bound = self._bound(config)
+        options["context"] = self._context(input, options.get("context"))
         chunks: Any = super().stream(input, config, **options)
         with closing(chunks):
             while True:
                 # Entered for each chunk, so that the code which reads the stream stays outside.
-                with scope:
+                with bound:
                     chunk = next(chunks, _END)
                 if chunk is _END:
                     return
                 yield chunk
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
-        scope = self._open_scope(config)
+        bound = self._bound(config)
+        options["context"] = self._context(input, options.get("context"))
         chunks: Any = super().astream(input, config, **options)
         async with aclosing(chunks):
             while True:
-                with scope:
+                with bound:
                     chunk = await anext(chunks, _END)
                 if chunk is _END:
                     return
                 yield chunk
 
     def bulk_update_state(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
-        with self._open_scope(config):
+        with self._bound(config):
             return super().bulk_update_state(config, *args, **options)
 
     async def abulk_update_state(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
-        with self._open_scope(config):
+        with self._bound(config):
             return await super().abulk_update_state(config, *args, **options)
 
-    def _open_scope(self, config: RunnableConfig | None) -> "_Entered":
+    def _bound(self, config: RunnableConfig | None) -> context.Reentered:
         namespace = namespace_in((config or {}).get("metadata")) or current_namespace()
-        return _Entered(Scope(self.kit_binding, len(node_path(namespace)), outer=active.get()))
+        active = ActiveBinding(self.kit_binding, len(node_path(namespace)), outer=context.current().binding)
+        return context.Reentered(binding=active)
+
+    def _context(self, input: Any, given: Any) -> Any:
+        [default] = self.kit_context
+        if given is not None or not inspect.isroutine(default):
+            return default if given is None else given
+        return default(input) if isinstance(input, Mapping) else None
 
 
-def tune(graph: Pregel, binding: Binding, program: Any, fingerprint: str) -> Pregel:
-    """A twin of `graph` that shares its nodes, checkpointer and store."""
+def tune(
+    graph: Pregel, binding: Binding, saved: Any, config: RunnableConfig | None = None, run_context: Any = None
+) -> Pregel:
+    """A twin of `graph` that shares its nodes, checkpointer and store. `config` and `run_context` are its defaults."""
     own = type(graph)
-    attributes = {"kit_binding": binding, "kit_program": program, "untuned_class": own}
+    attributes = {"kit_binding": binding, "kit_program": saved, "kit_context": [run_context], "untuned_class": own}
     twin = copy.copy(graph)
     twin.__class__ = type(own.__name__, (Tuned,) if own is Pregel else (Tuned, own), attributes)
-    config = graph.config or {}
-    twin.config = {**config, "metadata": {**config.get("metadata", {}), "kit_program": fingerprint}}
+    defaults = merge_configs(graph.config, config) if isinstance(config, dict) else graph.config or {}
+    twin.config = {**defaults, "metadata": {**defaults.get("metadata", {}), "kit_program": saved.fingerprint()}}
     return twin
 
 
@@ -75,18 +88,3 @@ def untune(graph: Tuned) -> Pregel:
     twin = copy.copy(graph)
     twin.__class__ = graph.untuned_class
     return twin
-
-
-class _Entered:
-    """A class, and made once a run, since a stream enters it for every chunk."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
-    def __enter__(self) -> None:
-        self._token = active.set(self._scope)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        active.reset(self._token)
-        if isinstance(error, Halt) and isinstance(error.error, ProgramMismatch) and self._scope.outer is None:
-            raise error.error from None

@@ -9,21 +9,24 @@ from typing import Any
 
 import dspy
 
-from kit import tracking
-from kit.bridge.discovery import THREAD_MEND, inputs_of
-from kit.bridge.program import GraphProgram, as_program
+from kit import context, tracking
+from kit.bridge.inputs import typed_example
+from kit.bridge.outcome import FinalState
+from kit.bridge.program import RunOptions
 from kit.errors import Halt, KitError, halts_as_errors
+from kit.evaluation.discovery import escapes
 from kit.evaluation.graders import check_labels
 from kit.evaluation.graders.base import unknown_field
-from kit.evaluation.logbook import log_report, repeatable
+from kit.evaluation.log_evaluation import log_report, repeatable
 from kit.evaluation.metric import Metric, MetricError
+from kit.evaluation.program import GraphProgram, as_lm, as_program
 from kit.evaluation.report import Report
-from kit.evaluation.rows import Row, data_hash
+from kit.evaluation.rows import Row, data_hash, inputs_of
 from kit.evaluation.runner import Checks, Job, Runner
+from kit.evaluation.timeouts import OutOfTime
 from kit.models.budget import Budget, BudgetExceeded
 from kit.models.meter import meter
 from kit.models.retries import ModelUnavailable
-from kit.private.dspy.predictors import attach
 from kit.runtime.loop import on_this_loop
 
 OUTAGES_IN_A_ROW = 3
@@ -39,6 +42,7 @@ def evaluate(
     metric: Metric,
     examples: Iterable[dspy.Example],
     *,
+    lm: Any = None,
     trials: int = 1,
     workers: int | None = None,
     budget: Budget | None = None,
@@ -50,23 +54,26 @@ def evaluate(
 ) -> Report:
     """Run each example through a graph or any DSPy module, and score it.
 
-    `checks` maps a node to a function of `(example, step)`, to find where failed rows first went wrong. `keep_calls`
-    keeps every prompt and reply for `report.export_chats`. `options` are those of `GraphProgram`.
+    `lm` answers at every call site, and judges keep their own model. `checks` maps a node to a function of
+    `(example, step)`, to find where failed rows first went wrong. `keep_calls` keeps every prompt and reply for
+    `report.export_chats`. `options` are those of `GraphProgram`.
     """
     rows = checked_examples(examples, "examples")
-    check_labels(metric, rows)
     check_counts(trials=trials, workers=workers)
     is_module = isinstance(subject, dspy.Module) and not isinstance(subject, GraphProgram)
     program = subject if is_module else as_program(subject, on_interrupt=on_interrupt, **options)
+    rows = typed_examples(program, rows)
+    check_labels(metric, rows)
     check_fields(metric, program)
     _check_steps(program, checks)
-    runner = Runner(metric, workers, checks, keep_calls, bool(options.get("allow_effects")))
-    params = repeatable(program, metric) | {"data_hash": data_hash(rows), "rows": len(rows), "trials": trials}
-    with tracking.run(name, params) as run, halts_as_errors():
-        with budget or nullcontext():
-            report = _score(runner, program, rows, trials, name)
-        report.run_id = run.id
-        log_report(run, report)
+    with context.using(lm=as_lm(lm) or context.current().lm):
+        runner = Runner(metric, workers, checks, keep_calls, RunOptions().updated(**options))
+        params = repeatable(program, metric) | {"data_hash": data_hash(rows), "rows": len(rows), "trials": trials}
+        with tracking.run(name, params) as run, halts_as_errors():
+            with budget or nullcontext():
+                report = _score(runner, program, rows, trials, name)
+            report.run_id = run.id
+            log_report(run, report)
     return report
 
 
@@ -86,6 +93,17 @@ def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.E
     return rows
 
 
+def typed_examples(program: dspy.Module, rows: list[dspy.Example], name: str = "the examples") -> list[dspy.Example]:
+    """Text cells as the graph's types, so that a bad one stops the run before any call."""
+    subject, typed = program.input_types() if isinstance(program, GraphProgram) else program, []
+    for number, example in enumerate(rows, 1):
+        try:
+            typed.append(typed_example(subject, example))
+        except KitError as error:
+            raise KitError(f"Row {number} of {name}: {error}") from None
+    return typed
+
+
 def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, int) or count < 1):
@@ -102,7 +120,7 @@ def check_fields(metric: Metric, program: dspy.Module) -> None:
 
 
 def _check_steps(program: dspy.Module, checks: Checks | None) -> None:
-    nodes = program.saved().nodes if checks and isinstance(program, GraphProgram) else []
+    nodes = program.nodes if checks and isinstance(program, GraphProgram) else []
     for step in checks or ():
         if step.partition("/")[0] not in nodes and len(nodes) != 1:  # A functional graph shows only its entrypoint.
             raise KitError(
@@ -126,12 +144,14 @@ def _score(runner: Runner, program: dspy.Module, examples: list[dspy.Example], t
                 stopped = _reason(result)
                 # Past a budget the remaining rows cost nothing: each one replays from the cache or stops at once.
                 outages += isinstance(result.error, ModelUnavailable)
-                if outages == OUTAGES_IN_A_ROW:
+                if outages == OUTAGES_IN_A_ROW or isinstance(result.error, OutOfTime):
                     break
         except KeyboardInterrupt:
             stopped = Interrupted()
     rows = [_merged(runs[index]) for index in sorted(runs) if len(runs[index]) == trials]
-    return Report(rows, len(examples), spent.usage, stopped, [*_notes(program), *_never_set(runner.metric, rows)])
+    notes = [*(escapes(program) if isinstance(program, GraphProgram) else ()), *_never_set(runner.metric, rows)]
+    judges = sorted({judge for trials in runs.values() for row in trials for judge in row.judges})
+    return Report(rows, len(examples), spent.usage, stopped, notes, judges=judges)
 
 
 def _reason(halt: Halt) -> KitError:
@@ -143,8 +163,9 @@ def _reason(halt: Halt) -> KitError:
 def _slimmed(row: Row) -> Row:
     """Only a failed row keeps its steps, so that memory follows what someone will look at."""
     if row.passed:
-        row.trace = ()
-        attach(row.prediction, None)
+        row.trace, row.outcome = (), None
+        if isinstance(row.prediction, FinalState):
+            row.prediction = row.prediction.without_outcome()
     else:
         row.calls = ()
     return row
@@ -161,14 +182,6 @@ def _merged(trials: list[Row]) -> Row:
         parts={name: fmean(row.parts.get(name, 0.0) for row in trials) for name in names},
         trials=trials,
     )
-
-
-def _notes(program: dspy.Module) -> list[str]:
-    escaped = program.binding.catalog.escaped if isinstance(program, GraphProgram) else ()
-    return [
-        f"The predictor {fields} ran in a raw thread, so it kept its own prompt. {THREAD_MEND}"
-        for fields in sorted(escaped)
-    ]
 
 
 def _never_set(metric: Metric | None, rows: list[Row]) -> list[str]:

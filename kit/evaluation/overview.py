@@ -6,9 +6,8 @@ from typing import Any
 
 import dspy
 
-from kit.bridge.program import GraphProgram
 from kit.evaluation.evaluate import evaluate
-from kit.private.dspy.predictors import attached
+from kit.evaluation.program import GraphProgram
 from kit.values import plain
 
 
@@ -44,11 +43,11 @@ def overview(program: GraphProgram, examples: list[dspy.Example]) -> Overview:
         raise report.stopped
     prompts: dict[str, Any] = {}
     for row in report.rows:
-        for call in attached(row.prediction).calls if row.prediction is not None else ():
+        for call in row.outcome.calls if row.outcome else ():
             if sent := call.model_call:
                 prompts.setdefault(call.name, [*sent.messages, {"role": "reply", "content": sent.reply}])
     notes = [*report.notes, *(f"{count} of the rows failed: {cause}" for cause, count in report.causes.items())]
-    if unseen := [slot.name for slot, _ in program.slots if slot.name not in prompts]:
+    if unseen := [site.name for site in program.sites if site.name not in prompts]:
         notes.append(f"These rows did not reach {', '.join(unseen)}. Raise --limit to see them.")
     elif not prompts:
         notes.append("These rows reached no DSPy predictor.")

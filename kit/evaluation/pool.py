@@ -12,7 +12,7 @@ from kit.context import Supervision
 T = TypeVar("T")
 R = TypeVar("R")
 
-GRACE_SECONDS = 3.0
+GRACE_SECONDS = 3.0  # A little longer than a row in flight is given to end.
 
 
 def as_finished(
@@ -50,5 +50,4 @@ def as_finished(
             yield result  # type: ignore[misc]
     finally:
         context.run(supervising.__exit__, None, None, None)
-        # A reply that is nearly here is worth waiting for: once cached, it is not paid for again.
         all(idle.acquire(timeout=GRACE_SECONDS) for thread in threads if thread.ident)

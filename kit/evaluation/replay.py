@@ -1,8 +1,7 @@
 """Running a thread again from a checkpoint, many times, with and without one change."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +9,16 @@ import dspy
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.constants import START
 
-from kit.bridge.outcome import outcome_of
-from kit.bridge.program import GraphProgram
-from kit.bridge.run import Run
+from kit import context
 from kit.errors import Halt, KitError, halts_as_errors
+from kit.evaluation.program import GraphProgram, as_lm
 from kit.evaluation.rows import Row
 from kit.evaluation.runner import Job, Runner
 from kit.evaluation.statistics import mean_interval, paired_interval
-from kit.models import factory
 from kit.models.usage import Usage
-from kit.private.langgraph.checkpoints import empty_channel, has_next_step, saver_of
+from kit.private.langgraph.checkpoints import empty_channel, has_next_step
 from kit.runtime.checkpoints import upkeep
-from kit.runtime.checkpoints.extract import Extract, address
+from kit.runtime.checkpoints.extract import address
 from kit.runtime.threads import Threads, check_keys
 
 Interval = tuple[float, float]
@@ -79,55 +76,20 @@ def replay(
     if isinstance(action, str):
         check_keys(threads.graph, {action: None})
     source = _starting_point(threads, thread_id, at)
-    program = _Resumed(threads.graph, **{"config": threads.config, "context": threads.context, **options})
-    program.start = upkeep.extract(threads.saver, source, afresh=True)
+    options = {"config": threads.config, "context": threads.context, **options}
+    program = GraphProgram(threads.graph, start=upkeep.extract(threads.saver, source, afresh=True), **options)
     changed = _with_state(program, source, state) if state else program
     changed = _with_instructions(program, instructions) if instructions else changed
-    model = factory.lm(lm) if lm and not isinstance(lm, dspy.BaseLM) else lm
     before = _run_trials(program, trials, workers)
-    with dspy.context(lm=model) if model else nullcontext():
+    with context.using(lm=as_lm(lm) or context.current().lm):
         after = _run_trials(changed, trials, workers) if changes else []
-    if model and not any(model.model in row.usage.by_model for row in after):
+    if lm and not any(row.usage.total.calls for row in after):
         raise KitError(
-            f"No call went to {model.model}: only DSPy predictors with no model of their own can be switched."
+            "No model was called after that checkpoint, so another could change nothing. Choose an earlier one."
         )
     usage = sum((row.usage for row in before + after), Usage())
     taken = [[_actions(row, action) for row in rows] for rows in (before, after)]
     return Replay(source.checkpoint["id"], trials, _compare(*taken), usage)
-
-
-class _Trial(Run):
-    """A row that starts from a checkpoint instead of from inputs, and ends at a pause that nobody answers."""
-
-    start: Extract
-
-    @contextmanager
-    def _isolated(self) -> Iterator[dict[str, Any]]:
-        with super()._isolated() as options:
-            config = options["config"]
-            copy.deepcopy(self.start).write_to(saver_of(self.graph, config), config["configurable"]["thread_id"])
-            yield options
-
-    def _payloads(self) -> Iterator[Any]:
-        payloads = super()._payloads()
-        next(payloads)
-        yield None
-        if self.options.on_interrupt:
-            yield from payloads
-
-    def _prediction(self) -> dspy.Prediction:
-        prediction = super()._prediction()
-        prediction["dspy_paused"] = self._pauses is not None  # DSPy keeps keys with this prefix out of the fields.
-        return prediction
-
-
-class _Resumed(GraphProgram):
-    start: Extract
-
-    def _start(self, inputs: dict[str, Any]) -> Run:
-        trial = _Trial(self.source, self.binding, self.options, {})
-        trial.start = self.start
-        return trial
 
 
 def _starting_point(threads: Threads, thread_id: str, at: str | int | None) -> CheckpointTuple:
@@ -139,13 +101,12 @@ def _starting_point(threads: Threads, thread_id: str, at: str | int | None) -> C
     return source
 
 
-def _with_state(program: _Resumed, source: CheckpointTuple, state: dict[str, Any]) -> _Resumed:
+def _with_state(program: GraphProgram, source: CheckpointTuple, state: dict[str, Any]) -> GraphProgram:
     check_keys(program.source, state)
     if source.config["configurable"]["checkpoint_ns"]:
         raise KitError("The state can be changed only at a checkpoint of the outer graph. Choose one from the history.")
-    changed = program.deepcopy()
-    changed.start = copy.deepcopy(program.start)
-    [checkpoint] = (saved.checkpoint for saved in changed.start.checkpoints if saved.config == source.config)
+    changed = program.with_options(start=copy.deepcopy(program.options.start))
+    [checkpoint] = (saved.checkpoint for saved in changed.options.start.checkpoints if saved.config == source.config)
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     for key, value in state.items():
         if isinstance(values.get(START), dict) and key in values[START]:
@@ -158,8 +119,8 @@ def _with_state(program: _Resumed, source: CheckpointTuple, state: dict[str, Any
     return changed
 
 
-def _with_instructions(program: _Resumed, instructions: dict[str, str]) -> _Resumed:
-    changed = program.deepcopy() if program.slots else program.reopened().discover([_EXAMPLE])
+def _with_instructions(program: GraphProgram, instructions: dict[str, str]) -> GraphProgram:
+    changed = program.deepcopy() if program.sites else program.reopened().discover([_EXAMPLE])
     predictors = dict(changed.named_predictors())
     for name, text in instructions.items():
         matches = [name] if name in predictors else [known for known in predictors if known.startswith(f"{name}:")]
@@ -170,10 +131,10 @@ def _with_instructions(program: _Resumed, instructions: dict[str, str]) -> _Resu
     return changed
 
 
-def _run_trials(program: _Resumed, trials: int, workers: int | None) -> list[Row]:
+def _run_trials(program: GraphProgram, trials: int, workers: int | None) -> list[Row]:
     # Trial 0 would be served the original run's cached replies.
     jobs = [Job(program, _EXAMPLE, index, trial=index + 1, label="replay") for index in range(trials)]
-    runner = Runner(lambda example, prediction: 1.0, workers=workers, allow_effects=program.options.allow_effects)
+    runner = Runner(lambda example, prediction: 1.0, workers=workers)
     rows = []
     with halts_as_errors():
         for row in runner.stream(jobs, "replay"):
@@ -186,13 +147,12 @@ def _run_trials(program: _Resumed, trials: int, workers: int | None) -> list[Row
 
 
 def _actions(row: Row, action: str | Callable[[dspy.Prediction], Any] | None) -> list[str]:
-    if row.prediction is None:
+    if row.prediction is None or (outcome := row.outcome) is None:
         return ["error"]
     if action is not None:
         return [str(action(row.prediction)) if callable(action) else f"{action} = {row.prediction.get(action)}"]
-    outcome = outcome_of(row.prediction)
     taken = [f"node {node}" for node in outcome.path] + [f"tool {call.name}" for call in outcome.tool_calls]
-    return [*taken, "pause"] if row.prediction["dspy_paused"] else taken
+    return [*taken, "pause"] if outcome.paused else taken
 
 
 def _compare(before: list[list[str]], after: list[list[str]]) -> list[Action]:

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 import dspy
 
-from kit.evaluation.metric import PASS_MARK
+from kit.bridge.outcome import Outcome
+from kit.errors import KitError
+from kit.evaluation.metric import PASS_MARK, Grade, worth_learning
 from kit.models.usage import Call, Usage
 from kit.values import digest, plain
 
@@ -33,6 +35,9 @@ class Row:
     calls: Sequence[Call] = ()
     trials: Sequence["Row"] = ()
     key: str = ""
+    weakest: float = 1.0  # The lowest of the scores that were combined into `score`.
+    judges: Sequence[str] = ()
+    outcome: Outcome | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self.key = self.key or digest(dict(self.example.items()))
@@ -40,6 +45,9 @@ class Row:
     @property
     def passed(self) -> bool:
         return self.score >= PASS_MARK
+
+    def worth_learning(self, threshold: float = PASS_MARK) -> bool:
+        return worth_learning(Grade(self.score, weakest=self.weakest), threshold)
 
     @property
     def runs(self) -> Sequence["Row"]:
@@ -57,9 +65,21 @@ class Row:
         return {name: value for name, value in fields if name not in inputs or plain(value) != plain(inputs[name])}
 
 
+def inputs_of(example: Any) -> dict[str, Any]:
+    if not isinstance(example, dspy.Example):
+        raise KitError(
+            f"Rows must be dspy.Example, not {type(example).__name__}. Use `kit.examples(rows, inputs=...)`."
+        )
+    try:
+        return dict(example.inputs().items())
+    except ValueError:
+        raise KitError("A row does not say which fields are inputs. Call `.with_inputs(...)` on it.") from None
+
+
 def cause_of(error: str) -> str:
     """The error's first line, by which errors are counted, without the addresses of objects."""
-    return re.sub(r" at 0x[0-9a-f]+", "", error.partition("\n")[0])[:160]
+    line = re.sub(r" at 0x[0-9a-f]+", "", error.partition("\n")[0])
+    return line if len(line) <= 300 else f"{line[:300].rsplit(maxsplit=1)[0]} ..."
 
 
 def data_hash(examples: Iterable[dspy.Example]) -> str:

@@ -1,29 +1,25 @@
-"""The one way that a row is run and scored, for evaluating, bootstrapping, racing and workers alike."""
+"""Running and scoring many rows, for evaluating, bootstrapping, racing and workers alike."""
 
-import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import dspy
 
 from kit import context, progress, tracking
-from kit.bridge.discovery import inputs_of
-from kit.bridge.journal import snapshot
 from kit.bridge.outcome import Outcome, Step
-from kit.bridge.program import GraphProgram
-from kit.context import RunningRow
+from kit.bridge.program import Program, RunOptions
 from kit.errors import Halt
-from kit.evaluation.metric import Grade, Metric, MetricError, UnsetField, grade
+from kit.evaluation.metric import Grade, Metric, MetricError, UnsetField, default_judge, grade, judged_by
 from kit.evaluation.pool import as_finished
-from kit.evaluation.rows import Row
+from kit.evaluation.rows import Row, inputs_of
+from kit.evaluation.run_row import run_row
 from kit.models.factory import suggested_workers
 from kit.models.failures import classify
 from kit.models.meter import meter
 from kit.models.replay import replayable
 from kit.models.retries import describe, supervised, with_retries
-from kit.private.dspy.predictors import attached
 
 Checks = Mapping[str, Callable[[dspy.Example, Step], Any]]
 
@@ -44,16 +40,8 @@ class Placement(Protocol):
 
     def run_job(self, runner: "Runner", job: Job) -> Row: ...
 
-    def adopt(self, program: GraphProgram) -> GraphProgram:
-        """A copy whose calls run there, for optimizers that call the program themselves."""
-
-
-class _Steps(list[Any]):
-    """DSPy's trace, with each step's inputs as they were at the time."""
-
-    def append(self, step: Any) -> None:
-        predictor, inputs, outputs = step
-        super().append((predictor, snapshot(inputs), outputs))
+    def run_unscored(self, program: dspy.Module, inputs: dict[str, Any]) -> Outcome:
+        """For optimizers that call the program themselves."""
 
 
 @dataclass
@@ -62,7 +50,8 @@ class Runner:
     workers: int | None = None
     checks: Checks | None = None
     keep_calls: bool = False
-    allow_effects: bool = False
+    options: RunOptions | None = None  # For a plain DSPy module; a graph's program has its own.
+    judge: Any = field(default_factory=default_judge)
 
     def run(
         self, program: dspy.Module, examples: Iterable[dspy.Example], *, bootstrapping: bool = False, label: str = ""
@@ -84,9 +73,9 @@ class Runner:
 
     def stream(self, jobs: Sequence[Job], label: str) -> Generator[Row | Halt, None, None]:
         """Each job's row as it finishes, or the `Halt` that kept it from finishing."""
-        elsewhere = context.current().placement
-        workers = self.workers or (elsewhere.capacity if elsewhere else suggested_workers(dspy.settings.lm))
-        results = as_finished(self._run_or_halt, jobs, workers, supervised(self.keep_calls))
+        elsewhere: Placement | None = context.current().placement
+        workers = self.workers or (elsewhere.capacity if elsewhere else suggested_workers(task_lm()))
+        results = as_finished(self._run_or_halt, jobs, workers, supervised(self.keep_calls, rows=len(jobs)))
         with progress.bar(label, len(jobs)) as bar, closing(results):
             for result in results:
                 bar.update()
@@ -102,53 +91,56 @@ class Runner:
         inputs = inputs_of(job.example)
         tags = {"row": str(job.index), "trial": str(job.trial), "phase": job.label}
         with tracking.row_trace(job.label or "row", inputs, tags) as trace, replayable(job.trial):
-            row = with_retries(lambda: self._attempt(job, inputs))
+            row = self._scored(job, run_row(job.program, inputs, self.options))
             row.trace_id = trace.id
             if trace.id:
                 scores = {} if self.metric is None else {"score": row.score, **row.parts}
                 trace.finish(row.outputs, scores, row.feedback, row.error)
         return row
 
-    def _attempt(self, job: Job, inputs: dict[str, Any]) -> Row:
-        row = Row(job.index, job.example, job.trial)
-        steps, running = _Steps(), RunningRow(repr(inputs), allow_effects=self.allow_effects)
-        started = time.perf_counter()
-        with meter(keep_calls=self.keep_calls) as spent, dspy.context(trace=steps), context.using(row=running):
-            try:
-                row.prediction = job.program(**inputs)
-                outcome = attached(row.prediction)
-            except Exception as error:
-                if classify(error) != "row":
-                    raise
-                row.status, row.error, outcome = "error", describe(error), attached(error)
-        row.seconds, row.usage = time.perf_counter() - started, spent.usage
-        if row.status == "ok":
-            result = self._grade(job, row.prediction, steps)
+    def _scored(self, job: Job, outcome: Outcome) -> Row:
+        row = Row(job.index, job.example, job.trial, usage=outcome.usage, seconds=outcome.seconds, outcome=outcome)
+        row.trace = [(call.name, call.inputs, dict(call.outputs.items())) for call in outcome.calls if call.name]
+        row.calls = outcome.model_calls
+        if outcome.error:
+            row.status, row.error = "error", describe(outcome.error)
+        else:
+            is_fields = outcome.prediction is None or isinstance(outcome.prediction, dspy.Example)
+            row.prediction = outcome.prediction if is_fields else dspy.Prediction(output=outcome.prediction)
+            with meter() as spent:
+                result = self._grade(job, outcome)
             row.score, row.parts, row.feedback = result.score, result.parts, result.feedback
-        if outcome:
-            row.failed_at = None if row.passed else first_wrong_step(self.checks or {}, job.example, outcome)
-        if steps:
-            names = {id(predictor): name for name, predictor in job.program.named_predictors()}
-            row.trace = [(names[id(p)], given, dict(got.items())) for p, given, got in steps if id(p) in names]
-        if self.keep_calls:
-            discarded = {id(call) for call in outcome.discarded} if outcome else ()
-            row.calls = [call for call in spent.calls if id(call) not in discarded]
-        if row.prediction is not None and not isinstance(row.prediction, dspy.Example):
-            row.prediction = dspy.Prediction(output=row.prediction)
+            row.weakest, row.judges = result.weakest, list(spent.usage.by_model)
+        row.failed_at = None if row.passed else first_wrong_step(self.checks or {}, job.example, outcome)
+        outcome.sandbox = None
         return row
 
-    def _grade(self, job: Job, prediction: Any, steps: list[Any]) -> Grade:
-        if self.metric is None:
+    def _grade(self, job: Job, outcome: Outcome) -> Grade:
+        if (metric := self.metric) is None:
             return Grade(0.0)
-        try:
-            with dspy.context(trace=[]):  # A judge's calls are no step of the program.
-                return grade(self.metric, job.example, prediction, steps if job.bootstrapping else None)
-        except MetricError as error:
-            if isinstance(error, UnsetField) and _could_set(job.program, error.field):
-                return Grade(0.0, feedback=f"The run did not set {error.field!r}.")
-            if classify(error) == "outage":  # Of a judge.
-                raise
-            raise Halt(error) from error
+        trace = outcome.trace() if job.bootstrapping else None
+
+        def attempt() -> Grade:
+            try:
+                return grade(metric, job.example, outcome.prediction, trace)
+            except MetricError as error:
+                if isinstance(error, UnsetField) and _could_set(job.program, error.field):
+                    return Grade(0.0, feedback=f"The run did not set {error.field!r}.")
+                if classify(error) == "outage":  # Of a judge.
+                    raise
+                raise Halt(error) from error
+
+        return grading(attempt, outcome, self.judge)
+
+
+def grading(work: Callable[[], Grade], outcome: Outcome, judge: Any) -> Grade:
+    """A metric sees the stores as its row left them, and a judge's calls are no step of the program."""
+    with dspy.context(trace=[]), judged_by(judge), context.using(sandbox=outcome.sandbox):
+        return with_retries(work)
+
+
+def task_lm() -> Any:
+    return context.current().lm or dspy.settings.lm
 
 
 def first_wrong_step(checks: Checks, example: dspy.Example, outcome: Outcome) -> str | None:
@@ -163,4 +155,4 @@ def first_wrong_step(checks: Checks, example: dspy.Example, outcome: Outcome) ->
 
 def _could_set(program: dspy.Module, field: str) -> bool:
     """Whether another branch might have set a field, which tells a wrong answer from a typo in the metric."""
-    return isinstance(program, GraphProgram) and field in program.state_keys
+    return isinstance(program, Program) and field in program.state_keys

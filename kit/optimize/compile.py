@@ -8,18 +8,21 @@ from typing import Any
 
 import dspy
 
-from kit import progress, tracking
-from kit.bridge.discovery import THREAD_MEND, nothing_found
-from kit.bridge.program import GraphProgram, as_program
+from kit import context, progress, tracking
+from kit.bridge.outcome import Outcome
+from kit.bridge.program import tuning_of
+from kit.bridge.tuning import ModelChoice
 from kit.errors import KitError, halts_as_errors
 from kit.evaluation.comparison import compare
-from kit.evaluation.evaluate import Interrupted, check_counts, check_fields, evaluate
+from kit.evaluation.discovery import escapes, explore, nothing_found
+from kit.evaluation.evaluate import Interrupted, check_counts, check_fields, evaluate, typed_examples
 from kit.evaluation.graders import check_labels
-from kit.evaluation.logbook import repeatable
-from kit.evaluation.metric import Metric
+from kit.evaluation.log_evaluation import repeatable
+from kit.evaluation.metric import Metric, metric_name
+from kit.evaluation.program import GraphProgram, as_lm, as_program
 from kit.evaluation.report import Report
-from kit.evaluation.rows import data_hash
-from kit.evaluation.runner import Checks
+from kit.evaluation.rows import Row, data_hash
+from kit.evaluation.runner import Checks, task_lm
 from kit.models.budget import Budget
 from kit.models.factory import suggested_workers
 from kit.models.meter import meter
@@ -27,7 +30,7 @@ from kit.models.retries import ModelUnavailable
 from kit.models.usage import Usage
 from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate
-from kit.optimize.logbook import log_compile
+from kit.optimize.log_compile import log_compile
 from kit.optimize.result import CompileResult, predictor_lines
 from kit.optimize.search import Search
 from kit.optimize.splits import Splits, separate
@@ -44,12 +47,13 @@ def compile(
     train: Iterable[dspy.Example],
     val: Iterable[dspy.Example] | None = None,
     test: Iterable[dspy.Example] | None = None,
+    lm: Any = None,
     optimizer: Any = "race",
     workers: int | None = None,
     budget: Budget | None = None,
     on_interrupt: Callable[[Any], Any] | None = None,
-    teacher_lm: dspy.BaseLM | None = None,
-    reflection_lm: dspy.BaseLM | None = None,
+    teacher_lm: Any = None,
+    reflection_lm: Any = None,
     threshold: float | None = None,
     checks: Checks | None = None,
     seed: int = 0,
@@ -59,23 +63,45 @@ def compile(
 ) -> CompileResult:
     """Tune the graph's prompts on `train` and `val`, and measure the gain on `test`. The graph is not changed.
 
+    `lm` answers at every call site, and judges keep their own model.
     A run becomes a demo when it scores at least `threshold`: by default 0.8, or for Race near the best score seen.
     `on_estimate` is called before the search, and may raise to call it off. `options` are those of `GraphProgram`.
     """
     check_counts(workers=workers)
     if threshold is not None and not 0 < threshold <= 1:
         raise KitError(f"`threshold` must be above 0 and at most 1, like the metric's scores, not {threshold}.")
-    workers = workers or suggested_workers(dspy.settings.lm)
-    search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, teacher_lm, reflection_lm, checks))
-    splits = separate(train, val, test, cut_val=test is None or optimizers.uses_val(search.optimizer), seed=seed)
+    student = as_program(graph, on_interrupt=on_interrupt, **options).reopened()
+    with context.using(lm=as_lm(lm) or context.current().lm):
+        workers = workers or suggested_workers(task_lm())
+        models = as_lm(teacher_lm), as_lm(reflection_lm)
+        search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, *models, checks))
+        splits = separate(train, val, test, cut_val=test is None or optimizers.uses_val(search.optimizer), seed=seed)
+        splits = Splits(*(typed_examples(student, rows, split) for split, rows in splits._asdict().items()))
+        return _compile(student, splits, search, budget, name, on_estimate)
+
+
+async def acompile(graph: Any, metric: Metric, **options: Any) -> CompileResult:
+    """`compile` for async code. It leaves the running loop free, and runs async nodes and metrics on it."""
+    return await on_this_loop(lambda: compile(graph, metric, **options))
+
+
+def _compile(
+    student: GraphProgram,
+    splits: Splits,
+    search: Search,
+    budget: Budget | None,
+    name: str,
+    on_estimate: Callable[[CostEstimate], Any],
+) -> CompileResult:
+    metric, workers = search.settings.metric, search.settings.workers
     for rows in splits:
         check_labels(metric, rows)
-    student = as_program(graph, on_interrupt=on_interrupt, **options).reopened()
     check_fields(metric, student)
-    params = repeatable(student, metric) | {"optimizer": type(search.optimizer).__name__.strip("_"), "seed": seed}
+    method = {"optimizer": type(search.optimizer).__name__.strip("_"), "seed": search.settings.seed}
+    params = repeatable(student, metric) | method
     params |= {f"{split}_hash": data_hash(rows) for split, rows in splits._asdict().items()}
     params |= {f"{split}_rows": len(rows) for split, rows in splits._asdict().items()}
-    score = functools.partial(_score, metric=metric, workers=workers, checks=checks)
+    score = functools.partial(_score, metric=metric, workers=workers, checks=search.settings.checks)
 
     with tracking.run(name, params) as run, halts_as_errors(), meter() as spent:
         with budget or nullcontext():
@@ -87,8 +113,11 @@ def compile(
             after = before
             if before and any(line.changed for line in predictors):
                 after = score(tuned, splits.test, name=f"{name}: after")
-            if not splits.test and search.selection_score is None:
-                search.selection_score = score(tuned, splits.val, name=f"{name}: val").score
+            reports = [before, after]
+            if not splits.test and not search.selection_score:
+                reports.append(on_val := score(tuned, splits.val, name=f"{name}: val"))
+                search.selection_score = on_val.score
+            _refuse_if_all_crashed([row for report in reports if report for row in report.rows])
         result = CompileResult(
             program=tuned,
             predictors=predictor_lines(student, tuned),
@@ -99,34 +128,30 @@ def compile(
             usage=spent.usage,
             estimate=estimate,
             stopped=search.stopped or (str(after.stopped) if after and after.stopped else None),
-            notes=[*search.notes, *_blind_spots(tuned, spent.usage)],
+            notes=[*search.notes, *_blind_spots(tuned, spent.usage), *_replacements(tuned)],
             run_id=run.id,
         )
+        tuned.made_by = method | _record(result, metric, data_hash(splits.test))
         log_compile(run, name, result, search.optimizer)
     return result
-
-
-async def acompile(graph: Any, metric: Metric, **options: Any) -> CompileResult:
-    """`compile` for async code. It leaves the running loop free, and runs async nodes and metrics on it."""
-    return await on_this_loop(lambda: compile(graph, metric, **options))
 
 
 def _discover(student: GraphProgram, splits: Splits, search: Search, workers: int) -> CostEstimate:
     """Run training rows until every node has been seen, or enough rows have missed the rest."""
     rows = random.Random(0).sample(splits.train, len(splits.train))
-    nodes, catalog = set(student.saved().nodes), student.binding.catalog
-    errors: list[Exception] = []
+    nodes, catalog = set(student.nodes), student.catalog
+    outcomes: list[Outcome] = []
     probed = 0
     with meter() as probe:
-        while probed < min(len(rows), MAX_PROBE_ROWS * (1 if catalog.slots else 8)):
+        while probed < min(len(rows), MAX_PROBE_ROWS * (1 if catalog.sites else 8)):
             batch = rows[probed : probed + PROBE_BATCH]
-            errors += student.explore(batch, workers)
+            outcomes += explore(student, batch, workers)
             probed += len(batch)
-            if catalog.slots and nodes <= catalog.visited:
+            if catalog.sites and nodes <= catalog.visited:
                 break
-    if not catalog.slots:
-        raise nothing_found(probed, errors, catalog.escaped)
-    search_rows = optimizers.planned_rows(search.optimizer, splits, len(catalog.slots))
+    if not catalog.sites:
+        raise nothing_found(student, outcomes)
+    search_rows = optimizers.planned_rows(search.optimizer, splits, len(catalog.sites))
     return CostEstimate.of(probe.usage, probed, search_rows, len(splits.test))
 
 
@@ -141,14 +166,35 @@ def _score(program: GraphProgram, rows: list[dspy.Example], *, metric: Metric, *
 
 
 def _blind_spots(program: GraphProgram, usage: Usage) -> list[str]:
-    catalog = program.binding.catalog
-    notes = [
-        f"The predictor {fields} ran in a raw thread and was not tuned. {THREAD_MEND}"
-        for fields in sorted(catalog.escaped)
-    ]
-    if unseen := [node for node in program.saved().nodes if node not in catalog.visited and "__" not in node]:
+    catalog, notes = program.catalog, escapes(program)
+    if unseen := [node for node in program.nodes if node not in catalog.visited and "__" not in node]:
         notes.append(f"No row reached {', '.join(unseen)}; any predictor there keeps its own prompt.")
-    tunable = {"", *(slot.node for slot in (*catalog.slots, *catalog.late))}
+    tunable = {"", *(site.node for site in (*catalog.sites, *catalog.late))}
     if direct := sorted(usage.by_node.keys() - tunable):
         notes.append(f"The model calls of {', '.join(direct)} go through no DSPy predictor, so they were not tuned.")
     return notes
+
+
+def _replacements(program: GraphProgram) -> list[str]:
+    tunings = program.binding().tunings
+    names = [s.name for s in program.sites if tunings[s.name] != tuning_of(s, program.stand_ins[s.name], True)]
+    mend = "To keep it, pass `keep_personal_data=True` or --keep-personal-data."
+    return [f"Personal data or keys in the demos of {', '.join(names)} got made-up values. {mend}"] if names else []
+
+
+def _refuse_if_all_crashed(rows: list[Row]) -> None:
+    """Nothing can be said of a program that never ran to its end."""
+    if rows and all(row.error for row in rows):
+        raise KitError(f"Every row that was to measure the program crashed, the first with {rows[0].error}")
+
+
+def _record(result: CompileResult, metric: Metric, test_hash: str) -> dict[str, Any]:
+    """What a saved program says of the compile that made it."""
+    settings = ModelChoice.of(lm).settings if (lm := task_lm()) else {}
+    record: dict[str, Any] = {"fingerprint": result.program.saved().fingerprint(), "run_id": result.run_id}
+    record |= {"models": sorted((result.after or result).usage.by_model), "settings": settings}
+    record |= {"metric": metric_name(metric), "selection_score": result.selection_score}
+    if result.before and result.after and result.comparison:
+        scores = {"before": result.before.score, "after": result.after.score, "verdict": result.comparison.verdict}
+        return record | {"test": scores | {"rows": len(result.after.rows), "data_hash": test_hash}}
+    return record

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from kit.bridge.program import GraphProgram
-from kit.bridge.saved import SavedPredictor
+from kit.bridge.sites import CallSite
+from kit.bridge.tuning import Tuning
 from kit.evaluation import wording
 from kit.evaluation.comparison import Comparison
+from kit.evaluation.program import GraphProgram
 from kit.evaluation.report import Report
 from kit.models.usage import Usage
 from kit.optimize.estimate import CostEstimate
@@ -27,7 +28,10 @@ class PredictorLine:
 
     def __str__(self) -> str:
         change = "new instructions" if self.new_instructions else "changed" if self.changed else "unchanged"
-        return f"{self.name}: {self.rows} rows, {self.demos} demos, {change}{self.remark and f' ({self.remark})'}"
+        counts = ", ".join(
+            f"{n} {noun}{'' if n == 1 else 's'}" for n, noun in ((self.rows, "row"), (self.demos, "demo"))
+        )
+        return f"{self.name}: {counts}, {change}{self.remark and f' ({self.remark})'}"
 
 
 @dataclass(repr=False)
@@ -106,25 +110,26 @@ class CompileResult:
 
 
 def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[PredictorLine]:
+    before, after = student.binding().tunings, tuned.binding().tunings
     lines = []
-    for (slot, was), (_, now) in zip(student.slots, tuned.slots, strict=True):
-        old, new = SavedPredictor.of(slot, was), SavedPredictor.of(slot, now)
-        diff = "\n".join(difflib.unified_diff(_readable(old), _readable(new), "before", "after", n=10**6, lineterm=""))
-        remark = "keeps its instructions, which vary by row" if slot.instructions is None else ""
-        reworded = old.instructions != new.instructions
-        lines.append(PredictorLine(slot.name, len(slot.rows), len(new.demos), old != new, reworded, remark, diff))
+    for site in tuned.sites:
+        old, new = before[site.name], after[site.name]
+        texts = _readable(site, old), _readable(site, new)
+        diff = "\n".join(difflib.unified_diff(*texts, "before", "after", n=10**6, lineterm=""))
+        remark = "keeps its instructions, which vary by row" if site.instructions is None else ""
+        demos, reworded = site.own_demos if new.demos is None else new.demos, old.instructions != new.instructions
+        lines.append(PredictorLine(site.name, len(site.rows), len(demos), old != new, reworded, remark, diff))
     late = "appeared after discovery, so it was not tuned"
     return lines + [
-        PredictorLine(s.name, len(s.rows), len(s.own_demos), False, remark=late) for s in tuned.binding.catalog.late
+        PredictorLine(s.name, len(s.rows), len(s.own_demos), False, remark=late) for s in tuned.catalog.late
     ]
 
 
-def _readable(predictor: SavedPredictor) -> list[str]:
-    lines = (predictor.instructions or predictor.source_instructions or "(instructions vary by row)").splitlines()
-    for demo in predictor.demos:
+def _readable(site: CallSite, tuning: Tuning) -> list[str]:
+    lines = site.full_instructions(tuning.instructions).splitlines()
+    for demo in filter(None, map(site.demo, site.own_demos)) if tuning.demos is None else tuning.demos:
         lines.append("")
         for name, value in demo.items():
-            lines += (
-                f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}".splitlines()
-            )
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            lines += f"{name}: {text}".splitlines()
     return lines

@@ -2,27 +2,33 @@
 
 import dataclasses
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+import dspy
+
 from kit import context
-from kit.bridge.program import GraphProgram
+from kit.bridge.outcome import Outcome
 from kit.errors import Halt, KitError
 from kit.evaluation.metric import PASS_MARK
+from kit.evaluation.program import GraphProgram
+from kit.evaluation.runner import task_lm
 from kit.models.budget import BudgetExceeded
 from kit.models.replay import replayable
 from kit.models.retries import supervised
 from kit.optimize import optimizers
+from kit.optimize.budget_reserve import BudgetReserve
 from kit.optimize.race import Race
+from kit.optimize.scoreboard import Scoreboard
 from kit.optimize.splits import Splits
-from kit.optimize.steward import Reserve, Scoreboard
 
 MAX_SEARCHES = 2
 
 
 class Search:
     def __init__(self, optimizer: Any, settings: optimizers.Settings) -> None:
-        self.workers = settings.workers
+        self.settings = settings
         self.scoreboard = Scoreboard(settings.metric, settings.threshold or PASS_MARK)
         is_race = isinstance(optimizer, str) and optimizer.lower() == "race"
         watched = settings if is_race else dataclasses.replace(settings, metric=self.scoreboard.watched)
@@ -34,10 +40,12 @@ class Search:
     def run(self, student: GraphProgram, splits: Splits, per_row: dict[str, Any]) -> GraphProgram:
         """The best program found. `student` takes on the predictors that turn up on the way."""
         rows_to_follow = len(splits.test) or (0 if isinstance(self.optimizer, Race) else len(splits.val))
-        reserve = Reserve(rows_to_follow, self.workers, {name: cost or 0 for name, cost in per_row.items()})
-        catalog = student.binding.catalog
+        reserve = BudgetReserve(
+            rows_to_follow, self.settings.workers, {name: cost or 0 for name, cost in per_row.items()}
+        )
+        catalog = student.catalog
         for _ in range(MAX_SEARCHES):
-            student.explore([], 1)
+            student.take_on([])
             with catalog.discovering():
                 tuned = self._once(student, splits, reserve)
             # Better prompts can open a branch that the uncompiled graph never took.
@@ -46,11 +54,10 @@ class Search:
         self._take_notes(reserve)
         return tuned
 
-    def _once(self, student: GraphProgram, splits: Splits, reserve: Reserve) -> GraphProgram:
-        copy = elsewhere.adopt(student) if (elsewhere := context.current().placement) else student.deepcopy()
+    def _once(self, student: GraphProgram, splits: Splits, reserve: BudgetReserve) -> GraphProgram:
         try:
-            with supervised(), replayable(), context.using(row_gate=reserve.gate), redirect_stdout(sys.stderr):
-                tuned = optimizers.run(self.optimizer, copy, splits)
+            with supervised(), replayable(), self._around_rows(reserve), redirect_stdout(sys.stderr):
+                tuned = optimizers.run(self.optimizer, student.deepcopy(), splits)
         except Halt as halt:
             if not isinstance(halt.error, BudgetExceeded):
                 raise
@@ -59,11 +66,32 @@ class Search:
         if not isinstance(tuned, GraphProgram):
             name = type(self.optimizer).__name__
             raise KitError(f"{name} returned a {type(tuned).__name__}, not a tuned copy of the graph. Choose another.")
+        tuned.saved()  # Refuses what could be tested but not served.
         if isinstance(self.optimizer, Race) and self.optimizer.stopped:
             self.stopped = str(self.optimizer.stopped)
         return tuned
 
-    def _take_notes(self, reserve: Reserve) -> None:
+    @contextmanager
+    def _around_rows(self, reserve: BudgetReserve) -> Iterator[None]:
+        """A stock optimizer names its teacher and its samples in DSPy's settings, which only some call sites follow."""
+        override, task = context.current().lm, task_lm()
+        teacher = (getattr(self.optimizer, "teacher_settings", None) or {}).get("lm")
+
+        def gate(run_row: Callable[[], Outcome]) -> Outcome:
+            lm = dspy.settings.lm
+            is_teacher = teacher and lm is not task and lm.model == teacher.model
+            sample = lm.kwargs.get("rollout_id") if lm and lm is not task else None
+            with context.using(lm=lm if override or is_teacher else None), replayable(sample or 0):
+                return reserve.gate(run_row)
+
+        if isinstance(self.optimizer, Race):
+            with context.using(row_gate=reserve.gate):
+                yield
+        else:  # Its own calls, such as for new instructions, go to the models that it was given.
+            with dspy.context(lm=task), context.using(lm=None, row_gate=gate):
+                yield
+
+    def _take_notes(self, reserve: BudgetReserve) -> None:
         failures = reserve.crashes + self.scoreboard.failures
         if isinstance(self.optimizer, Race):
             self.selection_score, self.notes = self.optimizer.selection_score, list(self.optimizer.notes)

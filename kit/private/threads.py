@@ -1,31 +1,38 @@
-"""Carries budgets and meters into threads and thread pools, which copy no context variables."""
+"""Carries the kit's context into threads and thread pools, which copy no context variables, and lets go of threads."""
 
+import ctypes
+import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import wraps
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.thread import _threads_queues
 from typing import Any
 
 from kit import context
+from kit.private.patching import patch
 
 
+class Abandoned(BaseException):
+    """Raised in a thread that nobody waits for any more."""
+
+
+@functools.cache
 def install() -> None:
-    start = threading.Thread.start
-    submit: Any = ThreadPoolExecutor.submit
-
-    @wraps(start)
-    def start_in_context(thread: threading.Thread) -> None:
+    @patch(threading.Thread, "start")
+    def start(original: Any, thread: threading.Thread) -> None:
         context.pass_to(thread)
-        start(thread)
+        original(thread)
 
-    @wraps(submit)
-    def submit_in_context(
-        pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Future[Any]:
+    @patch(ThreadPoolExecutor, "submit", takes=["fn"])
+    def submit(original: Any, pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Subclasses that run jobs in other interpreters pickle them, which a context cannot survive.
-        if type(pool).__name__ == "InterpreterPoolExecutor":
-            return submit(pool, job, *args, **kwargs)
-        return submit(pool, context.job_of(context.current())(job), *args, **kwargs)
+        is_here = type(pool).__name__ != "InterpreterPoolExecutor"
+        return original(pool, context.job_of(context.current())(job) if is_here else job, *args, **kwargs)
 
-    threading.Thread.start = start_in_context  # type: ignore[method-assign, assignment]
-    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign, assignment]
+
+def abandon(threads: Iterable[threading.Thread]) -> None:
+    """End each at its next line of Python. One that is stuck in a system call no longer holds up Python's exit."""
+    for thread in threads:
+        _threads_queues.pop(thread, None)  # type: ignore[attr-defined]
+        if thread.ident and thread.is_alive():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Abandoned))

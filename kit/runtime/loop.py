@@ -31,6 +31,8 @@ def wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop 
         coroutine.close()
         raise KitError("Async code called an async graph synchronously. Use `await program.acall()`.")
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    if row := context.current().row:
+        row.cancels.append(future.cancel)
     try:
         return future.result()
     finally:
@@ -66,6 +68,13 @@ async def on_this_loop(work: Callable[[], T]) -> T:
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([outcome])
             outcome.exception()
+
+
+def is_blocked(seconds: float = 2.0) -> bool:
+    """Whether the loop of the user's async code gets to nothing else in that time."""
+    reached = threading.Event()
+    users_loop().call_soon_threadsafe(reached.set)
+    return not reached.wait(seconds)
 
 
 def is_running(loop: asyncio.AbstractEventLoop) -> bool:

@@ -5,6 +5,7 @@ import dspy
 import pytest
 
 import kit
+from kit.private.langgraph.graphs import needs_event_loop
 from kit.testing import scripted_lm
 from tests.bridge.holders import GLOBAL, HOLDERS, QA, TIES, ask, in_a_global
 from tests.shapes import chain, mark, rows, two_steps
@@ -27,7 +28,7 @@ def test_tuned_prompts_reach_the_model_and_the_original_keeps_its_own(build, lm)
     state = {"question": "q"}
     runs = [lambda: program(**state), lambda: loaded(**state), lambda: asyncio.run(program.acall(**state))]
     runs += [lambda: asyncio.run(loaded.graph.ainvoke(state))]
-    if not program.is_async:
+    if not needs_event_loop(graph):
         runs += [lambda: program.graph.invoke(state), lambda: list(loaded.graph.stream(state, stream_mode="custom"))]
     for run in runs:
         assert all("tuned0" in text and "demo0" in text for text in sent_by(lm, run))
@@ -155,5 +156,5 @@ def test_a_tuned_graph_sends_the_same_prompts_each_time_and_still_notices_an_edi
         sent_by(lm, lambda: tuned.invoke({"question": "q"}))
         assert [prompt.instructions for prompt in lm.prompts] == ["tuned0", "tuned1", "tuned2"]
     lone.signature.instructions = "Edited in place."
-    with pytest.raises(kit.KitError, match="are now 'Edited in place"):
-        tuned.invoke({"question": "q"})
+    sent_by(lm, lambda: tuned.invoke({"question": "q"}))
+    assert [prompt.instructions for prompt in lm.prompts] == ["tuned0", "tuned1", "Edited in place."]

@@ -9,7 +9,7 @@ from langgraph.store.memory import InMemoryStore
 
 import kit
 from kit.bridge.outcome import outcome_of
-from kit.bridge.overlay import OverlayStore
+from kit.evaluation.overlay import OverlayStore
 from tests.shapes import chain, learner_lm
 
 shapes = st.recursive(

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 import kit
 from kit.testing import scripted_lm
-from tests.shapes import chain, mark, rows, two_steps
+from tests.shapes import chain, exact, mark, rows, two_steps
 
 
 def graph_of(signature, name="n"):
@@ -31,29 +31,28 @@ def test_the_file_is_versioned_json_without_credentials(lm):
     program.predictors()[0].demos = [dspy.Example(question=f"my key is {key}", topic="keys", password="hunter2")]
     program.save("p.json")
     text = Path("p.json").read_text()
-    assert json.loads(text)["version"] == 1 and key not in text and "hunter2" not in text
+    assert json.loads(text)["version"] == 2 and key not in text and "hunter2" not in text
 
 
-def test_other_nodes_are_refused_on_loading(saved):
-    with pytest.raises(kit.KitError, match="no node 'n'; the graph has a new node 'm'"):
-        kit.load(saved, graph_of("question -> answer", "m"))
+def test_a_compile_leaves_its_record_in_the_file_until_the_program_is_edited(lm):
+    result = kit.compile(two_steps(), exact, train=rows(8), test=rows(9, 20), optimizer="labeled", seed=3)
+    result.program.save("p.json")
+    loaded = kit.load("p.json", two_steps())
+    record = loaded.saved().made_by
+    assert (record["optimizer"], record["seed"], record["models"]) == ("LabeledFewShot", 3, [lm.model])
+    assert (record["test"]["before"], record["test"]["after"]) == (result.before.score, result.after.score)
+    assert mark(loaded).saved().made_by is None
 
 
-@pytest.mark.parametrize(
-    ("signature", "message"),
-    [
-        ("question -> reply", "n:question->reply is not in the program.*n:question->answer"),
-        ("question -> answer: int", "answer of n:question->answer was str and is now int"),
-        (dspy.Signature("question -> answer", "Be brief."), "instructions of n:question->answer.*'Be brief.'"),
-    ],
-)
-def test_a_changed_predictor_is_named_at_its_first_call(saved, signature, message, lm):
-    program = kit.load(saved, graph_of(signature))
-    lm.prompts.clear()
-    for run in (lambda: program.graph.invoke({"question": "q"}), lambda: kit.evaluate(program, min, rows(2))):
-        with pytest.raises(kit.KitError, match=message):
-            run()
-    assert not lm.prompts
+def test_instructions_are_saved_a_line_at_a_time(lm):
+    program = kit.GraphProgram(graph_of("question -> answer")).discover(rows(1))
+    [predictor] = program.predictors()
+    predictor.signature = predictor.signature.with_instructions("First.\n\nSecond.")
+    program.save("p.json")
+    assert json.loads(Path("p.json").read_text())["call_sites"][0]["tuning"] == {
+        "instructions": ["First.", "", "Second."]
+    }
+    assert kit.load("p.json", graph_of("question -> answer")).saved() == program.saved()
 
 
 def test_a_branch_that_no_row_took_runs_untuned(lm, caplog):
@@ -68,8 +67,11 @@ def test_a_branch_that_no_row_took_runs_untuned(lm, caplog):
     [
         (lambda text: text[:90], "cut off"),
         (lambda text: "[" * 100_000, "cut off"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
-        (lambda text: text.replace('"demos"', '"demons"'), "damaged at predictors.0.demos"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*Upgrade"),
+        (lambda text: text.replace('"demos"', '"demons"'), "damaged at call_sites.0.tuning.demons"),
+        (lambda text: text.replace('"holder"', '"folder"'), "damaged at call_sites.0"),
+        (lambda text: text.replace('"rebuilt": false', '"rebuilt": 7'), "damaged at call_sites.0"),
+        (lambda text: text.replace('"demos"', '"settings": {"api_base": "http://elsewhere"}, "demos"'), "api_base"),
         (lambda text: "{}", "not a kit-program file"),
     ],
 )
@@ -125,8 +127,8 @@ def test_a_tuned_graph_pauses_and_resumes_on_the_users_checkpointer(lm):
 def test_a_loaded_program_can_be_compiled_further(saved):
     loaded = kit.load(saved, graph_of("question -> answer"))
     result = kit.compile(loaded.graph, lambda e, p: True, train=rows(4), test=rows(1, 9), optimizer="labeled")
-    [predictor] = result.program.saved().predictors
-    assert predictor.instructions == "tuned0" and len(predictor.demos) == 4
+    [site] = result.program.saved().call_sites
+    assert site.tuning.instructions == "tuned0" and len(site.tuning.demos) == 4
 
 
 def test_choices_made_for_each_call_may_differ_from_the_only_one_seen(lm):

@@ -96,7 +96,7 @@ def test_a_state_key_can_be_the_action_and_pauses_can_be_answered(desk):
         ({"state": {"tier": "gold"}, "lm": "local"}, "at most one change"),
         ({"state": {"tyre": "gold"}}, "no key 'tyre'"),
         ({"instructions": {"refund": "Pay."}}, "Choose from: decide"),
-        ({"at": 1, "lm": scripted_lm("", name="unused")}, "No call went to unused"),
+        ({"at": 1, "lm": scripted_lm("", name="unused")}, "No model was called after"),
     ],
 )
 def test_a_change_that_would_do_nothing_is_refused(desk, options, message):

@@ -56,7 +56,7 @@ def test_compile_reports_the_paired_gain_and_its_price(name, lm):
 
 def test_middle_steps_get_demos_from_final_labels_alone(lm):
     result = kit.compile(two_steps(), exact, **SPLITS, optimizer="bootstrap")
-    first, second = result.program.saved().predictors
+    first, second = (site.tuning for site in result.program.saved().call_sites)
     assert first.demos == [{"question": f"word{n}", "topic": f"word{n}"} for n in (0, 3, 6, 9)]
     assert second.demos[0] == {"topic": "word0", "answer": "WORD0"}
     assert "first:question->topic: 3" in str(result) and "4 demos, changed" in str(result)
@@ -146,7 +146,7 @@ def test_after_an_outage_a_rerun_reaches_the_same_program_and_repeats_nothing(op
     with pytest.raises(kit.KitError, match="unavailable"):
         run("flaky")
     outage_after = None
-    assert run("flaky").program.saved() == whole.program.saved()
+    assert run("flaky").program.saved().call_sites == whole.program.saved().call_sites
     assert len(answered) == len(set(answered)) == whole.usage.calls
 
 

@@ -6,7 +6,7 @@ import dspy
 from dspy.utils.parallelizer import ParallelExecutor
 from langgraph.pregel import Pregel
 
-from kit.private.dspy.predictors import attach, attached, mark_uncompiled
+from kit.private.dspy.predictors import mark_uncompiled
 from kit.private.langgraph.graphs import custom_stream_writer, function_of, state_keys
 from tests.shapes import chain
 
@@ -31,9 +31,7 @@ def test_pregel_read_holds_the_channels_and_the_idle_stream_writer_no_closure():
     assert seen == [(True, False), (True, True)] and function_of(graph.nodes["look"]) is look
 
 
-def test_an_underscored_attribute_is_no_field_and_compiled_is_the_flag():
-    attach(prediction := dspy.Prediction(a=1), "kept")
-    assert (attached(prediction), prediction.keys()) == ("kept", ["a"])
+def test_compiled_is_the_flag_that_optimizers_set():
     module = dspy.BootstrapFewShot().compile(dspy.Predict("a -> b"), trainset=[dspy.Example(a="", b="")])
     assert module._compiled
     mark_uncompiled(module)

@@ -105,6 +105,5 @@ def test_a_node_that_exits_leaves_the_loop_running(graph):
     async def leave(state):
         sys.exit(3)
 
-    with pytest.raises(SystemExit):
-        kit.evaluate(chain(leave), exact, rows(1))
+    assert "SystemExit(3)" in kit.evaluate(chain(leave), exact, rows(1)).rows[0].error
     assert kit.evaluate(graph, exact, rows(1)).score == 1

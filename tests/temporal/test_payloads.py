@@ -12,7 +12,7 @@ from kit.models.meter import meter
 from kit.models.usage import Call
 from kit.temporal.graphs.sealing import seal, unseal
 from kit.temporal.payloads import Raised, holds_credential, pack, portable, unpack
-from kit.temporal.rows.desk import Account
+from kit.temporal.rows.coordinator import Account
 
 leaves = st.none() | st.booleans() | st.integers(-(2**62), 2**62) | st.floats(allow_nan=False) | st.text() | st.binary()
 keys = st.text(max_size=3) | st.sampled_from(["$kit", "$keys"]) | st.integers(0, 3)

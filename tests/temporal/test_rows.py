@@ -53,7 +53,9 @@ def reply(prompt):
     return {"tool_calls": [{"name": name, "args": args}]}
 
 graph = chain(("act", kit.node(dspy.ReAct("question -> answer", tools=[shout]))))
-task = kit.Task(graph=graph, metric=lambda e, p: True, train=rows(2), test=rows(1, 200), lm=scripted_lm(reply))
+task = kit.Task(
+    graph=graph, metric=lambda e, p: True, train=rows(2), test=rows(1, 200), lm=scripted_lm(reply), real_tools=["shout"]
+)
 '''
 
 

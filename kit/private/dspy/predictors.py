@@ -1,41 +1,39 @@
-"""Wrapping every predictor call."""
+"""Wrapping DSPy's predictor calls and batches. Edits that a DSPy callback makes never reach the model."""
 
-import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dspy
+from dspy.adapters.utils import format_field_value as format_field_value
+from dspy.adapters.utils import serialize_for_json as serialize_for_json
+from dspy.utils.parallelizer import ParallelExecutor
 
-Around = Callable[[dspy.Predict, dict[str, Any]], AbstractContextManager[list[dspy.Prediction]] | None]
+from kit.private.patching import Plan, afollow, follow, patch
+
+Work = Callable[[Any], Any]
 
 
-@functools.cache
-def wrap_predictors(around: Around) -> None:
-    """Run every predictor call inside `around(predictor, kwargs)`, which may edit `kwargs` or return None.
+def wrap_predictors(plan_for: Callable[[dspy.Predict, dict[str, Any]], Plan[dict[str, Any]] | None]) -> None:
+    """Let `plan_for(predictor, kwargs)` edit each call's arguments, or return a plan of the calls to make instead."""
 
-    The context manager yields a list, which receives the prediction.
-    """
-    forward, aforward = dspy.Predict.forward, dspy.Predict.aforward
+    @patch(dspy.Predict, "forward", takes=["kwargs"])
+    def forward(original: Any, predictor: dspy.Predict, /, **kwargs: Any) -> Any:
+        plan = plan_for(predictor, kwargs)
+        return follow(plan, lambda edited: original(predictor, **edited)) if plan else original(predictor, **kwargs)
 
-    @functools.wraps(forward)
-    def bound_forward(self: dspy.Predict, **kwargs: Any) -> dspy.Prediction:
-        if (scope := around(self, kwargs)) is None:
-            return forward(self, **kwargs)
-        with scope as results:
-            results.append(forward(self, **kwargs))
-        return results[0]
+    @patch(dspy.Predict, "aforward", takes=["kwargs"])
+    def aforward(original: Any, predictor: dspy.Predict, /, **kwargs: Any) -> Any:
+        plan = plan_for(predictor, kwargs)
+        return afollow(plan, lambda edited: original(predictor, **edited)) if plan else original(predictor, **kwargs)
 
-    @functools.wraps(aforward)
-    async def bound_aforward(self: dspy.Predict, **kwargs: Any) -> dspy.Prediction:
-        if (scope := around(self, kwargs)) is None:
-            return await aforward(self, **kwargs)
-        with scope as results:
-            results.append(await aforward(self, **kwargs))
-        return results[0]
 
-    dspy.Predict.forward, dspy.Predict.aforward = bound_forward, bound_aforward
+def wrap_batches(wrap: Callable[[Work, Sequence[Any]], Work]) -> None:
+    """Pass the function and the items of every batch through `wrap`, in the thread that starts it."""
+
+    @patch(ParallelExecutor, "execute", takes=["function", "data"])
+    def execute(original: Any, executor: ParallelExecutor, function: Work, data: Any) -> Any:
+        return original(executor, wrap(function, data), data)
 
 
 def share_refine_hint(signature: Any, reworded: Any) -> None:
@@ -44,15 +42,6 @@ def share_refine_hint(signature: Any, reworded: Any) -> None:
     if adapter.__module__ == "dspy.predict.refine":
         names = inspect.getclosurevars(inspect.unwrap(adapter.__call__)).nonlocals["signature2name"]
         names[reworded] = names.get(signature)
-
-
-def attach(prediction: Any, value: Any) -> None:
-    """Keep a value on a prediction without making it a field: DSPy stores only underscored names that way."""
-    prediction._kit_attachment = value
-
-
-def attached(prediction: Any) -> Any:
-    return getattr(prediction, "_kit_attachment", None)
 
 
 def mark_uncompiled(module: dspy.Module) -> None:

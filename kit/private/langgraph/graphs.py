@@ -1,6 +1,5 @@
 """Looking inside a compiled graph, and choosing what it persists to."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,34 +9,28 @@ from langgraph._internal._runnable import RunnableCallable
 from langgraph.config import get_stream_writer
 from langgraph.pregel import Pregel
 
+from kit.private.patching import patch
+
 Substitute = Callable[[Pregel, Any, Any, Any], tuple[Any, Any, Any]]
 
 
-@functools.cache
 def substitute_persistence(substitute: Substitute) -> None:
     """Let `substitute(graph, checkpointer, store, cache)` choose what any graph uses as it starts."""
-    defaults = Pregel._defaults
 
-    @functools.wraps(defaults)
-    def substituted(self: Pregel, config: RunnableConfig, **options: Any) -> Any:
-        *before, checkpointer, store, cache, durability = defaults(self, config, **options)
-        return (*before, *substitute(self, checkpointer, store, cache), durability)
-
-    Pregel._defaults = substituted  # type: ignore[method-assign, assignment]
+    @patch(Pregel, "_defaults", takes=["config", "durability"])
+    def defaults(original: Any, graph: Pregel, config: RunnableConfig, **options: Any) -> Any:
+        *before, checkpointer, store, cache, durability = original(graph, config, **options)
+        return (*before, *substitute(graph, checkpointer, store, cache), durability)
 
 
-@functools.cache
 def before_root_runs(edit: Callable[[dict[str, Any]], None]) -> None:
     """Let `edit(metadata)` see each run that is no subgraph's part in a larger one, before its nodes inherit it."""
-    defaults = Pregel._defaults
 
-    @functools.wraps(defaults)
-    def edited(self: Pregel, config: RunnableConfig, **options: Any) -> Any:
+    @patch(Pregel, "_defaults", takes=["config"])
+    def defaults(original: Any, graph: Pregel, config: RunnableConfig, **options: Any) -> Any:
         if CONFIG_KEY_TASK_ID not in config["configurable"]:
             edit(config["metadata"])
-        return defaults(self, config, **options)
-
-    Pregel._defaults = edited  # type: ignore[method-assign, assignment]
+        return original(graph, config, **options)
 
 
 def is_task_run(name: str | None, metadata: dict[str, Any]) -> bool:
@@ -60,12 +53,14 @@ def function_of(node: Any) -> Any:
 
 
 def needs_event_loop(graph: Pregel) -> bool:
-    """Whether a node or a router can only run under `ainvoke`."""
+    """Whether a node, a router or a tool can only run under `ainvoke`."""
     nodes = [node for _, node in walk_nodes(graph)]
     graphs = [graph, *(subgraph for node in nodes for subgraph in node.subgraphs)]
     branches = [group for each in graphs if hasattr(each, "builder") for group in each.builder.branches.values()]
     steps = [node.bound for node in nodes] + [branch.path for group in branches for branch in group.values()]
-    only_async = any(getattr(step, "afunc", None) and not getattr(step, "func", None) for step in steps)
+    tools = [tool for node in nodes for tool in getattr(node.bound, "tools_by_name", {}).values()]
+    only_async = any(getattr(tool, "coroutine", None) and not getattr(tool, "func", None) for tool in tools)
+    only_async |= any(getattr(step, "afunc", None) and not getattr(step, "func", None) for step in steps)
     return only_async or any(node.timeout for node in nodes)
 
 

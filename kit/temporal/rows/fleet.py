@@ -12,31 +12,31 @@ import dspy
 
 from kit import context
 from kit.bridge.catalog import FrozenCatalog
-from kit.bridge.discovery import inputs_of
-from kit.bridge.program import GraphProgram, as_program
-from kit.bridge.run import Run
+from kit.bridge.outcome import Outcome
 from kit.errors import Halt, KitError
-from kit.evaluation.rows import Row, digest
-from kit.evaluation.runner import Job, Runner
+from kit.evaluation.program import GraphProgram, as_program
+from kit.evaluation.rows import Row, inputs_of
+from kit.evaluation.run_row import run_row
+from kit.evaluation.runner import Job, Runner, task_lm
 from kit.evaluation.task import Task
 from kit.models.budget import Budget, BudgetError
 from kit.models.replay import replayable
-from kit.models.retries import halt_if_stopped, with_retries
+from kit.models.retries import halt_if_stopped
 from kit.redaction import redact
 from kit.runtime.loop import wait_for
 from kit.temporal import connection
 from kit.temporal.payloads import unpack
-from kit.temporal.rows.desk import Account
-from kit.temporal.rows.dispatched import Dispatched
-from kit.temporal.rows.line import Abandoned
+from kit.temporal.rows.coordinator import Account
+from kit.temporal.rows.coordinator_client import Abandoned
 from kit.temporal.rows.manifest import manifest, row_queue
-from kit.temporal.rows.prompts import setup_of
 from kit.temporal.rows.results import Receipt, Result
 from kit.temporal.rows.roster import Roster
 from kit.temporal.rows.session import Session
+from kit.temporal.rows.setup import setup_of
 from kit.temporal.rows.traces import current_tracing, summarize
 from kit.temporal.rows.worker import examples_by_key
 from kit.temporal.rows.workflows import Ticket
+from kit.values import digest
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Fleet:
         self._examples = examples_by_key(task)
         self._occurrences: Counter[str] = Counter()
         self._strangers: set[str] = set()
-        self._lock, self._sighting = threading.Lock(), threading.Lock()
+        self._lock, self._discovering = threading.Lock(), threading.Lock()
         self._cut_short = False
         self.queue, self.capacity = row_queue(script, self._manifest), FEWEST_IN_FLIGHT
 
@@ -71,7 +71,7 @@ class Fleet:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         context.leave()
-        wait_for(self._session.close(finished=not (error or self._cut_short or self._session.desk.accounts)))
+        wait_for(self._session.close(finished=not (error or self._cut_short or self._session.coordinator.accounts)))
 
     async def _open(self) -> None:
         client = await connection.connect(self._address)
@@ -85,21 +85,18 @@ class Fleet:
         """`workers` for a compile. To keep time back for the test, it must know how many rows really run at once."""
         return self.slots if budget and budget.seconds is not None else self.capacity
 
-    def adopt(self, program: GraphProgram) -> GraphProgram:
-        return Dispatched.of(program)
-
     def run_job(self, runner: Runner, job: Job) -> Row:
         self._check(job.program)
         if runner.metric is not self._task.metric or runner.checks not in (None, self._task.checks):
-            return runner.run_job(job._replace(program=self.adopt(job.program)))
+            return runner.run_job(job)
         rows: list[Row] = []
 
-        def attempt() -> Any:
+        def attempt() -> Outcome:
             receipt, result, replayed = self._fulfil(job, runner)
             rows.append(row := result.as_row(job, replayed=replayed))
             if replayed or not result.traced:
                 summarize(job, row, receipt.worker)
-            return row.prediction
+            return row.outcome or Outcome()
 
         try:
             (context.current().row_gate or (lambda run: run()))(attempt)
@@ -108,10 +105,10 @@ class Fleet:
             raise
         return rows[-1]
 
-    def run_unscored(self, program: GraphProgram, inputs: dict[str, Any]) -> Result:
+    def run_unscored(self, program: GraphProgram, inputs: dict[str, Any]) -> Outcome:
         self._check(program)
         job = Job(program, dspy.Example(inputs).with_inputs(*inputs), 0, context.current().trial or 0)
-        return self._fulfil(job, None)[1]
+        return self._fulfil(job, None)[1].as_outcome(program)
 
     def leave_unfinished(self) -> None:
         """Keep the finished rows for the next block of this name, even if this one ends without an error."""
@@ -119,25 +116,26 @@ class Fleet:
 
     def _check(self, program: dspy.Module) -> None:
         ours = self._untuned
-        same = isinstance(program, GraphProgram) and program.binding.functions == ours.binding.functions
+        same = isinstance(program, GraphProgram) and program.catalog.functions == ours.catalog.functions
         if not same:
             raise Halt(KitError(f"The workers run the graph of {self._script}. Pass `task.graph`, or its program."))
-        for name in ("on_interrupt", "config", "context"):
-            if getattr(program.options, name) is not getattr(ours.options, name):
+        for name in ("on_interrupt", "config", "context", "stand_ins"):
+            theirs, own = (getattr(each.options, name) for each in (program, ours))
+            if theirs is not own and not (name == "stand_ins" and theirs.keys() == own.keys()):
                 mend = "Set it in the kit.Task, and pass `**task.options`."
                 raise Halt(KitError(f"`{name}` is not the one in {self._script}, which the workers use. {mend}"))
 
     def _fulfil(self, job: Job, runner: Runner | None) -> tuple[Receipt, Result, bool]:
         """The row's receipt and result, and whether an earlier order paid for them."""
         account = Account(setup := setup_of(job.program))
-        self._session.desk.accounts[account.id] = account
+        self._session.coordinator.accounts[account.id] = account
         try:
             receipt = self._order(self._ticket(job, runner, account, digest(setup)), account)
         except BaseException as error:
             self._cut_short = True
             raise Halt(error) if isinstance(error, KitError) else error from None
         finally:
-            del self._session.desk.accounts[account.id]
+            del self._session.coordinator.accounts[account.id]
         result = receipt.result or unpack(account.delivered(receipt.attempt))
         self._learn(job, result)
         if current_tracing() and not result.traced and receipt.account == account.id:
@@ -149,7 +147,7 @@ class Fleet:
             mend = "Workers read their own copy of the data, so add it to the task's train, val or test."
             raise KitError(f"{self._script} has no row {redact(str(inputs_of(job.example)))[:120]}. {mend}")
         return Ticket(
-            self._session.desk.id,
+            self._session.coordinator.id,
             account.id,
             setup,
             example,
@@ -196,22 +194,21 @@ class Fleet:
         """Equal rows share a workflow, as they would share replies, unless the model's cache is off."""
         modes = (ticket.bootstrapping, ticket.scored, ticket.checked, ticket.keep_calls)
         key = digest([ticket.setup, ticket.example, ticket.trial, modes])
-        if getattr(dspy.settings.lm, "cache", False):
+        if getattr(task_lm(), "cache", False):
             return key
         with self._lock:
             self._occurrences[key] += 1
             return f"{key}-{self._occurrences[key]}"
 
     def _learn(self, job: Job, result: Result) -> None:
-        """A predictor can be tuned only once it has been seen here, so the first row to reach a new one runs again."""
+        """A call site can be tuned only once it has been seen here, so the first row to reach a new one runs again."""
         program, inputs = job.program, inputs_of(job.example)
-        catalog = program.binding.catalog
-        if result.findings.teach(catalog, inputs) and catalog.slots and not isinstance(catalog, FrozenCatalog):
-            with self._sighting, replayable(job.trial), suppress(Exception):
+        catalog = program.catalog
+        if result.findings.teach(catalog, inputs) and catalog.sites and not isinstance(catalog, FrozenCatalog):
+            with self._discovering, replayable(job.trial), suppress(Exception):
                 if result.findings.teach(catalog, inputs):
-                    with_retries(
-                        lambda: Run(program.source, program.binding, program.options, inputs).finish(program.is_async)
-                    )
+                    with context.using(placement=None, row_gate=None):
+                        run_row(program, inputs)
 
     def _warn_of_store(self, worker: str) -> None:
         with self._lock:

@@ -7,14 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import dspy
-
-from kit.bridge.program import GraphProgram
-from kit.evaluation.rows import data_hash, digest
+from kit.evaluation.program import GraphProgram
+from kit.evaluation.rows import data_hash
+from kit.evaluation.runner import task_lm
 from kit.evaluation.task import SPLITS, Task
 from kit.sources import project_files, split_target
 from kit.temporal.payloads import VERSION
 from kit.temporal.rows.models import fixed_settings
+from kit.values import digest
 
 _PACKAGES = ("langgraph-dspy-kit", "dspy", "langgraph", "langchain-core")
 
@@ -29,7 +29,7 @@ def manifest(script: str, task: Task, program: GraphProgram, options: Mapping[st
     entries |= {f"the code in {file}": text for file, text in _code(Path(path).resolve(), task, program).items()}
     entries |= {f"the {split} rows": data_hash(rows) for split in SPLITS if (rows := task.split(split))}
     entries |= {f"the option {option}": digest(value) for option, value in options.items() if value is not None}
-    return entries | {"the model": digest(fixed_settings(dspy.settings.lm))}
+    return entries | {"the model": digest(fixed_settings(task_lm()))}
 
 
 def differences(ours: Manifest, theirs: Manifest) -> str:
@@ -49,7 +49,7 @@ def row_queue(script: str, entries: Manifest) -> str:
 
 def _code(script: Path, task: Task, program: GraphProgram) -> dict[str, str]:
     # The packages that hold the nodes and the metric are the project's, even when they are installed.
-    homes = [inspect.getmodule(function) for function in (task.metric, *program.binding.functions.values())]
+    homes = [inspect.getmodule(function) for function in (task.metric, *program.catalog.functions.values())]
     files = project_files(script, (home.__name__ for home in homes if home))
     return {name: _hash(file) for name, file in files.items()}
 

@@ -14,12 +14,12 @@ from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from kit.errors import KitError
-from kit.evaluation.rows import digest
 from kit.models.retries import Stopped
 from kit.temporal import connection
-from kit.temporal.rows.desk import Desk
+from kit.temporal.rows.coordinator import Coordinator
 from kit.temporal.rows.roster import Roster
-from kit.temporal.rows.workflows import LONGEST_ROW, MOST_WORKERS_A_ROW, DeskWorkflow, RowWorkflow, Ticket
+from kit.temporal.rows.workflows import LONGEST_ROW, MOST_WORKERS_A_ROW, CoordinatorWorkflow, RowWorkflow, Ticket
+from kit.values import digest
 
 RESUMABLE_FOR = timedelta(days=7)
 LOOK_SECONDS = 0.25
@@ -29,7 +29,7 @@ FAREWELL = timedelta(seconds=3)
 class Session:
     def __init__(self, client: Client, roster: Roster) -> None:
         self._client, self._roster = client, roster
-        self.desk = Desk()
+        self.coordinator = Coordinator()
         self._closing = AsyncExitStack()
         self._waiting = 0
         self._heard_at = time.monotonic()
@@ -47,15 +47,18 @@ class Session:
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
             execution_timeout=RESUMABLE_FOR,
         )
-        DeskWorkflow.clerks[self.desk.id] = self.desk.answer
-        self._closing.callback(DeskWorkflow.clerks.pop, self.desk.id)
-        worker = Worker(self._client, task_queue=self.desk.id, workflows=[DeskWorkflow])
+        CoordinatorWorkflow.clerks[self.coordinator.id] = self.coordinator.answer
+        self._closing.callback(CoordinatorWorkflow.clerks.pop, self.coordinator.id)
+        worker = Worker(self._client, task_queue=self.coordinator.id, workflows=[CoordinatorWorkflow])
         self._serving = asyncio.ensure_future(worker.run())
         self._closing.push_async_callback(_shut_down, worker)
-        desk = await self._client.start_workflow(
-            DeskWorkflow.run, id=self.desk.id, task_queue=self.desk.id, execution_timeout=RESUMABLE_FOR
+        coordinator = await self._client.start_workflow(
+            CoordinatorWorkflow.run,
+            id=self.coordinator.id,
+            task_queue=self.coordinator.id,
+            execution_timeout=RESUMABLE_FOR,
         )
-        self._closing.push_async_callback(_end, desk, "The caller has left.")
+        self._closing.push_async_callback(_end, coordinator, "The caller has left.")
         self._closing.callback(asyncio.ensure_future(self._watch()).cancel)
 
     async def close(self, *, finished: bool) -> None:
@@ -111,13 +114,13 @@ class Session:
 
     async def _watch(self) -> None:
         """Tell slow rows from a fleet that has gone: when nothing has come back for a while, see if anyone answers."""
-        patience = connection.WORKER_WAIT_SECONDS
+        limit = connection.WORKER_WAIT_SECONDS
         while not self._deserted:
             await asyncio.sleep(LOOK_SECONDS)
-            if self._waiting and time.monotonic() - self._heard_at > patience / 4:
-                if await self._roster.anyone_within(patience / 4):
+            if self._waiting and time.monotonic() - self._heard_at > limit / 4:
+                if await self._roster.anyone_within(limit / 4):
                     self._heard_at = time.monotonic()
-                self._deserted = time.monotonic() - self._heard_at >= patience
+                self._deserted = time.monotonic() - self._heard_at >= limit
 
 
 async def _end(handle: WorkflowHandle[Any, Any], reason: str) -> None:

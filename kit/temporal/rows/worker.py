@@ -1,7 +1,7 @@
 """Serving a task's rows, through the same runner as a local run."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from datetime import timedelta
 from typing import Any
@@ -14,22 +14,22 @@ from temporalio.worker import Worker
 
 from kit import context
 from kit.bridge.outcome import Outcome
-from kit.bridge.program import as_program
 from kit.errors import Halt, KitError
-from kit.evaluation.rows import digest
+from kit.evaluation.evaluate import typed_examples
+from kit.evaluation.program import as_program
 from kit.evaluation.runner import Job, Runner
 from kit.evaluation.task import SPLITS, Task
-from kit.models.retries import describe, supervised, with_retries
-from kit.private.dspy.predictors import attached
+from kit.models.retries import describe, supervised
 from kit.temporal import connection
 from kit.temporal.activities import in_thread
 from kit.temporal.payloads import LARGEST, Raised, holds_credential, pack, unpack
-from kit.temporal.rows.line import CallersBudget, Line
+from kit.temporal.rows.coordinator_client import CallersBudget, CoordinatorClient
 from kit.temporal.rows.manifest import lobby_queue, manifest, row_queue
-from kit.temporal.rows.prompts import Findings, Setup
 from kit.temporal.rows.results import Receipt, Result
+from kit.temporal.rows.setup import Findings, Setup
 from kit.temporal.rows.traces import Follower, reaches
 from kit.temporal.rows.workflows import HELLO_ACTIVITY, ROW_ACTIVITY, HelloWorkflow, Introduction, RowWorkflow, Ticket
+from kit.values import digest
 
 SETUPS_KEPT = 64
 
@@ -37,6 +37,7 @@ SETUPS_KEPT = 64
 def examples_by_key(task: Task) -> dict[str, dspy.Example]:
     """Each row under its hash, and its inputs alone under theirs, which is all that a stock optimizer passes."""
     rows = [row for split in SPLITS for row in task.split(split) or ()]
+    rows += typed_examples(as_program(task.graph), rows)
     return {digest(dict(each.items())): each for row in rows for each in (row.inputs(), row)}
 
 
@@ -45,7 +46,7 @@ class RowService:
         self, script: str, task: Task, options: Mapping[str, Any], other_models: Sequence[dspy.BaseLM] = ()
     ) -> None:
         self._task, self._untuned = task, as_program(task.graph, **task.options)
-        self._models = [lm for lm in (dspy.settings.lm, *other_models) if lm]
+        self._models = [lm for lm in (dspy.settings.lm, context.current().lm, *other_models) if lm]
         self._examples = examples_by_key(task)
         self._introduction = Introduction(connection.process_name(), manifest(script, task, self._untuned, options))
         self.lobby, self.queue = lobby_queue(script), row_queue(script, self._introduction.manifest)
@@ -78,19 +79,19 @@ class RowService:
 
     @activity.defn(name=ROW_ACTIVITY)
     async def run_row(self, ticket: Ticket) -> bytes:
-        line, stop = Line(activity.client(), ticket), threading.Event()
-        return await in_thread(lambda: self._receipt(ticket, line, stop), self._context, stop.set)
+        coordinator, stop = CoordinatorClient(activity.client(), ticket), threading.Event()
+        return await in_thread(lambda: self._receipt(ticket, coordinator, stop), self._context, stop.set)
 
-    def _receipt(self, ticket: Ticket, line: Line, stop: threading.Event) -> bytes:
-        budget = CallersBudget(line, ticket.caps)
-        receipt = Receipt(ticket.account, line.attempt, self._introduction.name, budget.ended)
+    def _receipt(self, ticket: Ticket, coordinator: CoordinatorClient, stop: threading.Event) -> bytes:
+        budget = CallersBudget(coordinator, ticket.caps)
+        receipt = Receipt(ticket.account, coordinator.attempt, self._introduction.name, budget.ended)
         try:
             with context.using(budgets=(budget, *context.current().budgets)), supervised(ticket.keep_calls) as watch:
                 watch.stop = stop
-                receipt.result = result = self._run(ticket, self._setup(ticket, line))
+                receipt.result = result = self._run(ticket, self._setup(ticket, coordinator))
             if len(packed := pack(receipt)) <= LARGEST and not holds_credential(result):
                 return packed
-            line.deliver(pack(result))
+            coordinator.deliver(pack(result))
         except Halt as halt:
             receipt.halt = Raised.of(halt.error)
         except Exception as error:
@@ -98,41 +99,27 @@ class RowService:
         receipt.result = None
         return pack(receipt)
 
-    def _setup(self, ticket: Ticket, line: Line) -> Setup:
+    def _setup(self, ticket: Ticket, coordinator: CoordinatorClient) -> Setup:
         with self._lock:
             setup = self._setups.get(ticket.setup)
         if setup is None:
-            setup = Setup(unpack(line.fetch_setup()), self._untuned, self._models)
+            setup = Setup(unpack(coordinator.fetch_setup()), self._untuned, self._models)
             with self._lock:
                 self._setups[ticket.setup] = setup
         return setup
 
     def _run(self, ticket: Ticket, setup: Setup) -> Result:
         program, task = setup.program(), self._task
-        errors: list[Exception] = []
-
-        def noting_errors(attempt: Callable[[], dspy.Prediction]) -> dspy.Prediction:
-            try:
-                return with_retries(attempt)
-            except Exception as error:
-                errors.append(error)
-                raise
-
         metric, checks = task.metric if ticket.scored else None, task.checks if ticket.checked else None
-        runner = Runner(metric, 1, checks, ticket.keep_calls, program.options.allow_effects)
+        runner = Runner(metric, 1, checks, ticket.keep_calls)
         example = self._examples[ticket.example]
         job = Job(program, example, ticket.index, ticket.trial, ticket.bootstrapping, ticket.label)
         with (
             self._traces.following(ticket.tracing),
             dspy.context(lm=setup.lm),
-            context.using(row_gate=noting_errors),
-            program.binding.catalog.discovering(),
+            context.using(lm=setup.lm_everywhere),
+            program.catalog.discovering(),
         ):
             row = runner.run_job(job)
-        outcome = attached(errors[-1] if row.error else row.prediction) or Outcome()
-        result = Result.of(
-            row, outcome, Findings.of(program.binding.catalog), traced=reaches(ticket.tracing), scored=ticket.scored
-        )
-        if row.error:
-            result.failed_with(errors[-1])
-        return result
+        findings, traced = Findings.of(program.catalog), reaches(ticket.tracing)
+        return Result.of(row, row.outcome or Outcome(), findings, traced=traced, scored=ticket.scored)

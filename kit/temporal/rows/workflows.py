@@ -23,9 +23,9 @@ class Tracing:
 
 @dataclass
 class Ticket:
-    """An order for one row. It holds hashes: the worker has the data, and gets the prompts from the caller's desk."""
+    """An order for one row. It holds hashes: the worker has the data, and gets the prompts from the coordinator."""
 
-    desk: str
+    coordinator: str
     account: str
     setup: str
     example: str
@@ -72,8 +72,8 @@ class HelloWorkflow:
         )
 
 
-@workflow.defn(name="kit.desk", sandboxed=False)
-class DeskWorkflow:
+@workflow.defn(name="kit.coordinator", sandboxed=False)
+class CoordinatorWorkflow:
     """Runs in the caller, for workers to query. A query is the one message that Temporal delivers and never stores."""
 
     clerks: ClassVar[dict[str, Callable[[bytes], bytes]]] = {}

@@ -1,20 +1,28 @@
 """A store that reads from the user's and keeps every write to itself."""
 
 import asyncio
+import copy
 import sys
 from collections.abc import Iterable
-from contextvars import Context
 from typing import Any
 
-from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchOp
+from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
+
+from kit import context
+from kit.evaluation.copies import own_copy
+
+
+class PrivateStore(InMemoryStore):
+    """Holds a row's writes, and so needs no overlay of its own."""
 
 
 class OverlayStore(BaseStore):
     def __init__(self, base: BaseStore) -> None:
         self.base = base
         self.supports_ttl, self.ttl_config = base.supports_ttl, base.ttl_config
-        self._own = InMemoryStore(index=getattr(base, "index_config", None))
+        self._own = PrivateStore(index=getattr(base, "index_config", None))
+        self._copies: dict[tuple[tuple[str, ...], str], Any] = {}
         self._shadowed: set[tuple[tuple[str, ...], str]] = set()
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
@@ -46,5 +54,16 @@ class OverlayStore(BaseStore):
     def _read(self, op: Op) -> Any:
         if isinstance(op, GetOp | SearchOp):
             op = op._replace(refresh_ttl=False)  # Refreshing an item's lifetime is a write.
-        # In an empty context, where the store is not redirected back here.
-        return Context().run(self.base.batch, [op])[0]
+        with context.using(sandbox=None):  # Or the store would be redirected back here.
+            found: Any = self.base.batch([op])[0]
+        if not found or isinstance(op, ListNamespacesOp):
+            return found
+        return [self._own_copy(item) for item in found] if isinstance(found, list) else self._own_copy(found)
+
+    def _own_copy(self, item: Item) -> Item:
+        """A store in memory hands out the very values that it holds, so the row's edits last, but only for the row."""
+        item, key = copy.copy(item), (item.namespace, item.key)
+        if not isinstance(self.base, InMemoryStore) or key not in self._copies:
+            self._copies[key] = own_copy(item.value)
+        item.value = self._copies[key]
+        return item

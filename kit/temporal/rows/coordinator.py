@@ -27,7 +27,7 @@ class Account:
         self.id = uuid.uuid4().hex
         self.refusal: Halt | None = None
         self._setup, self._packed = setup, b""
-        self._scope = context.current()
+        self._context = context.current()
         self._recorded: dict[str, int] = {}
         self._admitted: set[tuple[str, int]] = set()
         self._pieces: dict[str, dict[int, bytes]] = {}
@@ -35,7 +35,7 @@ class Account:
 
     @property
     def caps(self) -> list[str]:
-        left = [item for each in self._scope.budgets for item in each.remaining().items()]
+        left = [item for each in self._context.budgets for item in each.remaining().items()]
         return sorted({name for name, amount in left if amount is not None})
 
     def fetch(self, attempt: str, offset: int) -> bytes:
@@ -47,7 +47,7 @@ class Account:
         self.record(attempt, first, calls)
         if (attempt, number) not in self._admitted:
             try:
-                budget.admit(self._scope.budgets, model, lambda: price)
+                budget.admit(self._context.budgets, model, lambda: price)
             except Halt as halt:
                 self.refusal = halt
                 return False
@@ -60,9 +60,9 @@ class Account:
             done = self._recorded.get(attempt, 0)
             self._recorded[attempt] = max(done, first + len(calls))
         for call in calls[done - first :]:
-            for each in self._scope.budgets:
+            for each in self._context.budgets:
                 each.record(call)
-            for reading in self._scope.meters:
+            for reading in self._context.meters:
                 reading.record(call)
 
     def deliver(self, attempt: str, offset: int, piece: bytes) -> None:
@@ -72,9 +72,9 @@ class Account:
         return b"".join(self._pieces[attempt].values())
 
 
-class Desk:
+class Coordinator:
     def __init__(self) -> None:
-        self.id = f"kit-desk-{uuid.uuid4().hex}"
+        self.id = f"kit-coordinator-{uuid.uuid4().hex}"
         self.accounts: dict[str, Account] = {}
 
     def answer(self, request: bytes) -> bytes:

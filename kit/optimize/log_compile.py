@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from kit import tracking
-from kit.evaluation.logbook import usage_metrics
+from kit.evaluation.log_evaluation import usage_metrics
 from kit.evaluation.records import ARTIFACT, record
 from kit.optimize.race import Race
 from kit.optimize.result import CompileResult
@@ -36,9 +36,9 @@ def log_compile(run: tracking.Run, name: str, result: CompileResult, optimizer: 
     run.text("program.json", saved.text())
     run.text("summary.txt", str(result))
     run.text("predictors.diff", "\n\n".join(f"# {line}\n{line.diff}" for line in result.predictors))
-    for predictor in saved.predictors:
-        if instructions := predictor.instructions or predictor.source_instructions:
-            run.prompt(re.sub(r"[^A-Za-z0-9_]+", "-", f"{name} {predictor.name}").strip("-"), instructions)
+    for site in saved.call_sites:
+        if instructions := site.tuning.instructions or site.source["instructions"]:
+            run.prompt(re.sub(r"[^A-Za-z0-9_]+", "-", f"{name} {site.name}").strip("-"), instructions)
     if isinstance(optimizer, Race):
         log_race(run, optimizer)
     if not result.complete:

@@ -157,7 +157,7 @@ def test_react_turns_do_not_hold_their_own_future():
     ]
     graph = chain(("n", kit.node(dspy.ReAct("question -> answer", [lookup]))))
     with dspy.context(lm=(model := scripted_lm(turns))):
-        program = kit.GraphProgram(graph).discover(rows(1))
+        program = kit.GraphProgram(graph, real_tools=["lookup"]).discover(rows(1))
         assert [len(turn["history"].messages) for turn in traced(program, question="q")] == [0, 1]
         tuned = dspy.BootstrapFewShot(max_labeled_demos=0).compile(program, trainset=rows(4))
         tuned.save("p.json")

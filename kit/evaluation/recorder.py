@@ -1,6 +1,6 @@
 """Following one run, to learn which attempts counted and in what order."""
 
-from collections import defaultdict
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,10 +12,11 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from kit import context
-from kit.bridge.lanes import next_place
+from kit.bridge.catalog import Catalog
 from kit.bridge.outcome import Outcome, PredictorCall, Step
-from kit.bridge.slots import Slot
+from kit.bridge.sites import CallSite
 from kit.context import ToolCall
+from kit.evaluation.copies import snapshot
 from kit.models.meter import meter
 from kit.models.retries import halt_if_stopped
 from kit.models.usage import Call
@@ -30,32 +31,36 @@ class Attempt:
     node: str
     position: tuple[Any, ...]
     state: Any
+    caller: "Attempt | None" = None
     update: Any = None
     finished: bool = False
+    crashed: bool = False
     ended: bool = False
     own_threads: dict[str, int] = field(default_factory=dict)  # Numbers its calls of graphs on threads of their own.
 
 
 @dataclass(eq=False)
 class Entry:
-    """One predictor call. It has no prediction if the call failed."""
+    """One call at a call site. It has no prediction if the call failed."""
 
-    slot: Slot | None
+    site: CallSite | None
     attempt: Attempt
     order: tuple[Any, ...]
     inputs: dict[str, Any]
+    in_dspy_trace: bool
     results: list[dspy.Prediction] = field(default_factory=list)
     model_calls: Sequence[Call] = ()
 
 
-class Journal(BaseCallbackHandler):
+class Recorder(BaseCallbackHandler):
     run_inline = True
     raise_error = True
-    ignore_llm = ignore_chat_model = ignore_retriever = True
+    ignore_llm = ignore_chat_model = ignore_retriever = ignore_agent = True
 
-    def __init__(self) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
         self.entries: list[Entry] = []
-        self.unparsed: Slot | None = None
+        self.unparsed: CallSite | None = None
         self._outside = Attempt("", (), None, finished=True)
         self._by_run: dict[UUID, Attempt] = {}
         self._by_namespace: dict[str, Attempt] = {}
@@ -74,7 +79,7 @@ class Journal(BaseCallbackHandler):
         halt_if_stopped()
         caller, call = self._caller_of(namespace)
         position = (*caller.position, _sortable((call, metadata["langgraph_step"], metadata["langgraph_path"])))
-        attempt = Attempt("/".join(node_path(namespace)), position, inputs)
+        attempt = Attempt("/".join(node_path(namespace)), position, inputs, caller)
         self._by_run[run_id] = self._by_namespace[namespace] = self._latest[position] = attempt
         self._by_namespace[without_task_ids(namespace)] = attempt
 
@@ -85,57 +90,72 @@ class Journal(BaseCallbackHandler):
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **run: Any) -> None:
         if isinstance(error, ParentCommand):
             self.on_chain_end(error.args[0], run_id=run_id)
+        elif (row := context.current().row) and row.abandoned:
+            return  # It counts as still running.
         elif attempt := self._by_run.pop(run_id, None):
             attempt.ended = True
             if not isinstance(error, GraphBubbleUp):
+                attempt.crashed = True
                 self._crashes.append((error, attempt.node))
 
-    def on_tool_start(self, serialized: dict[str, Any], input_str: str, **run: Any) -> None:
-        call = ToolCall(serialized["name"], run.get("inputs") or input_str)
-        self._tool_calls.append((*self._place(namespace_in(run.get("metadata"))), call))
+    def tool_call(self, call: ToolCall) -> None:
+        self._tool_calls.append((*self._position(), call))
 
     @contextmanager
-    def predictor_call(self, slot: Slot | None, inputs: dict[str, Any]) -> Iterator[list[dspy.Prediction]]:
+    def call(self, site: CallSite | None, inputs: dict[str, Any], in_dspy_trace: bool = False) -> Iterator[list[Any]]:
+        """Around a call at a call site. The list that it yields takes the prediction."""
         halt_if_stopped()
-        entry = Entry(slot, *self._place(current_namespace()), snapshot(inputs))
+        entry = Entry(site, *self._position(), snapshot(inputs), in_dspy_trace)
         self.entries.append(entry)
-        keep_calls = (current := context.current().supervision) and current.keep_calls
+        keep_calls = (supervision := context.current().supervision) and supervision.keep_calls
         with meter(keep_calls=True) if keep_calls else nullcontext() as calls:
             entry.model_calls = calls.calls if calls else ()
             try:
                 yield entry.results
             except dspy.AdapterParseError:
-                self.unparsed = slot
+                self.unparsed = site
                 raise
 
     def nodes(self) -> set[str]:
         """Every node that started, whether or not it finished."""
-        return {attempt.node for attempt in self._by_namespace.values()}
+        return {attempt.node for attempt in list(self._by_namespace.values())}
 
-    def slots_in_order(self) -> list[Slot]:
-        return [entry.slot for entry in sorted(self.entries, key=lambda entry: entry.order) if entry.slot]
+    def sites_in_order(self) -> list[CallSite]:
+        return [entry.site for entry in sorted(self.entries, key=lambda entry: entry.order) if entry.site]
 
-    def outcome(self, trace: list[Any], error: BaseException | None = None) -> Outcome:
-        """What counted. `trace` is DSPy's own, from which BestOfN and Refine drop their losing attempts."""
+    def describe(self, outcome: Outcome, dspy_trace: list[Any]) -> None:
+        """Fill in what counted. BestOfN and Refine drop their losing attempts from DSPy's trace."""
 
         def counted(attempt: Attempt) -> bool:
-            return self._latest[attempt.position] is attempt and (attempt.finished or error is not None)
+            ended_well = attempt.finished or outcome.error is not None
+            return self._latest[attempt.position] is attempt and ended_well and not self._was_redone(attempt.caller)
 
-        traced = {id(prediction) for _, _, prediction in trace}
-        outcome = Outcome(crashed_in=next((node for crash, node in self._crashes if crash is error), None))
+        traced = {id(prediction) for _, _, prediction in dspy_trace}
+        discarded: list[Call] = []
         for entry in sorted(self.entries, key=lambda entry: entry.order):
-            if entry.results and id(entry.results[0]) in traced and counted(entry.attempt):
-                name = entry.slot.name if entry.slot else ""
+            if entry.results and (id(entry.results[0]) in traced or not entry.in_dspy_trace) and counted(entry.attempt):
+                name = entry.site.name if entry.site else ""
                 sent = entry.model_calls[-1] if entry.model_calls else None
                 outcome.calls.append(PredictorCall(name, entry.attempt.node, entry.inputs, entry.results[0], sent))
-                outcome.discarded += entry.model_calls[:-1]  # Replies that did not parse.
+                discarded += entry.model_calls[:-1]  # Replies that did not parse.
             else:
-                outcome.discarded += entry.model_calls
-        attempts = (attempt for _, attempt in sorted(self._latest.items()) if attempt.finished)
+                discarded += entry.model_calls
+        outcome.model_calls = [call for call in outcome.model_calls if not any(call is each for each in discarded)]
+        attempts = (attempt for _, attempt in sorted(self._latest.items()) if attempt.finished and counted(attempt))
         outcome.steps = [Step(a.node, a.state, a.update) for a in attempts if a.node and "__start__" not in a.node]
         tool_calls = sorted(self._tool_calls, key=lambda noted: noted[1])
         outcome.tool_calls = [call for attempt, _, call in tool_calls if counted(attempt)]
-        return outcome
+        crashed = (
+            node for crash, node in self._crashes if outcome.error and crash in (outcome.error, outcome.error.__cause__)
+        )
+        still_running = (attempt.node for attempt in reversed(list(self._by_run.values())))
+        outcome.crashed_in = next(itertools.chain(crashed, still_running), None) if outcome.error else None
+
+    def _was_redone(self, attempt: Attempt | None) -> bool:
+        """Whether it or a caller crashed and began again. What it had finished is then no part of the result."""
+        while attempt and not (attempt.crashed and self._latest[attempt.position] is not attempt):
+            attempt = attempt.caller
+        return attempt is not None
 
     def _caller_of(self, namespace: str) -> tuple[Attempt, tuple[bool, int]]:
         """The attempt that a node runs within, and which of that attempt's calls of a graph it is part of."""
@@ -148,23 +168,12 @@ class Journal(BaseCallbackHandler):
         number = caller.own_threads.setdefault(call, len(caller.own_threads)) if on_own_thread else int(call)
         return caller, (on_own_thread, number)
 
-    def _place(self, namespace: str) -> tuple[Attempt, tuple[Any, ...]]:
-        attempt = self._by_namespace.get(namespace, self._outside)
-        return attempt, (attempt.position, *next_place())
+    def _position(self) -> tuple[Attempt, tuple[Any, ...]]:
+        attempt = self._by_namespace.get(current_namespace(), self._outside)
+        return attempt, (attempt.position, *context.next_position())
 
 
 def _sortable(value: Any) -> tuple[Any, ...]:
     if isinstance(value, tuple | list):
         return (0, tuple(map(_sortable, value)))
     return (1, value) if isinstance(value, int) else (2, str(value))
-
-
-def snapshot(value: Any) -> Any:
-    """Copy containers, since ReAct and many nodes go on to change the history that they passed in."""
-    if isinstance(value, dspy.History):
-        return value.model_copy(update={"messages": snapshot(value.messages)})
-    if type(value) in (dict, defaultdict):
-        copied = value.copy()
-        copied.update((key, snapshot(item)) for key, item in value.items())
-        return copied
-    return [snapshot(item) for item in value] if type(value) is list else value

@@ -1,4 +1,4 @@
-"""A worker's line to the desk of the caller whose row it runs."""
+"""How a worker reaches the coordinator of the caller whose row it runs."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from kit.models.prices import Price
 from kit.models.usage import Call
 from kit.runtime.checkpoints.decoding import decode
 from kit.runtime.checkpoints.encoding import encode
-from kit.temporal.rows.desk import PIECE
+from kit.temporal.rows.coordinator import PIECE
 from kit.temporal.rows.workflows import Ticket
 
 # So that the rows which a dead caller left in the queue do not each wait for it.
@@ -30,12 +30,12 @@ class Abandoned(KitError):
     """The caller no longer waits for this row."""
 
 
-class Line:
+class CoordinatorClient:
     """Made on the worker's event loop, and used from the row's threads."""
 
     def __init__(self, client: Client, ticket: Ticket) -> None:
         self.attempt = uuid.uuid4().hex
-        self._desk, self._ticket = client.get_workflow_handle(ticket.desk), ticket
+        self._coordinator, self._ticket = client.get_workflow_handle(ticket.coordinator), ticket
         self._loop = asyncio.get_running_loop()
 
     def ask(self, verb: str, *arguments: Any) -> Any:
@@ -57,12 +57,12 @@ class Line:
 
     async def _query(self, request: bytes) -> Any:
         deadline = time.monotonic() + self._ticket.lease_seconds
-        while self._ticket.desk not in _silent:
+        while self._ticket.coordinator not in _silent:
             if (left := deadline - time.monotonic()) <= 0:
-                _silent[self._ticket.desk] = True
+                _silent[self._ticket.coordinator] = True
                 break
             try:
-                return decode(await self._desk.query("ask", request, rpc_timeout=timedelta(seconds=left)))
+                return decode(await self._coordinator.query("ask", request, rpc_timeout=timedelta(seconds=left)))
             except (RPCError, WorkflowQueryFailedError):
                 await asyncio.sleep(0.2)
         return False, None
@@ -71,9 +71,9 @@ class Line:
 class CallersBudget(Budget):
     """Asks the caller's budgets before each request, so that all workers together keep the caps as one process does."""
 
-    def __init__(self, line: Line, caps: list[str]) -> None:
+    def __init__(self, coordinator: CoordinatorClient, caps: list[str]) -> None:
         super().__init__()
-        self._line, self._callers_caps = line, caps
+        self._coordinator, self._callers_caps = coordinator, caps
         self.ended: list[Call] = []
         self._reported, self._requests_made = 0, count()
 
@@ -85,6 +85,6 @@ class CallersBudget(Budget):
             return None
         price, first = find_price() if "dollars" in self._callers_caps else None, self._reported
         news = self.ended[first:]
-        admitted = self._line.ask("admit", next(self._requests_made), model, price, first, news)
+        admitted = self._coordinator.ask("admit", next(self._requests_made), model, price, first, news)
         self._reported = max(self._reported, first + len(news))
         return None if admitted else BudgetExceeded("The caller's budget refused a call.")

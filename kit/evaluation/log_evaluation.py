@@ -5,24 +5,25 @@ from typing import Any
 import dspy
 
 from kit import tracking
-from kit.bridge.program import GraphProgram
+from kit.bridge.program import Program
 from kit.evaluation.metric import Metric, metric_name
 from kit.evaluation.records import ARTIFACT, record
 from kit.evaluation.report import Report
-from kit.evaluation.rows import digest
+from kit.evaluation.runner import task_lm
 from kit.models.factory import describe
 from kit.models.usage import Usage
+from kit.values import digest
 
 
 def repeatable(program: dspy.Module, metric: Metric) -> dict[str, Any]:
     """The parameters that someone needs to make the same run again."""
     if not tracking.is_tracking():
         return {}
-    model = describe(dspy.settings.lm) if dspy.settings.lm else {}
+    model = describe(task_lm())
     params = {name if name == "model" else f"model.{name}": value for name, value in model.items()}
-    if isinstance(program, GraphProgram):
+    if isinstance(program, Program):
         saved = program.saved()
-        params["program_hash"] = saved.fingerprint() if saved.predictors else "uncompiled"
+        params["program_hash"] = saved.fingerprint() if saved.call_sites else "uncompiled"
         params["graph_hash"] = program.graph_hash()
     else:
         prompts = [(name, p.signature.instructions, p.demos) for name, p in program.named_predictors()]
@@ -47,6 +48,7 @@ def log_report(run: tracking.Run, report: Report) -> None:
     if report.trials > 1:
         metrics |= {"pass_at_k": report.pass_at_k.score, "pass_all_k": report.pass_all_k.score}
     run.metrics(metrics)
+    run.params({"judges": ", ".join(report.judges)} if report.judges else {})
     run.describe(f"**Score:** {report.headline()}")
     run.text(ARTIFACT, record(report))
     run.table("rows.json", report.table())

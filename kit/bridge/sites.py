@@ -1,0 +1,138 @@
+"""A call site: a place where a run calls a model. Each library's binder has its own kind."""
+
+import functools
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Self
+
+import dspy
+
+from kit.bridge.tuning import Demo, Tuning
+
+Signature = Any  # A subclass of dspy.Signature.
+
+
+@dataclass
+class ObservedCall(ABC):
+    """One call, with the prompt that it is about to send."""
+
+    node: str
+    asks: str
+    find_holder: Callable[[], str]
+
+    @property
+    def base(self) -> str:
+        return f"{self.node}:{self.asks}"
+
+    @functools.cached_property
+    def holder(self) -> str:
+        """What holds or calls it. Finding that is slow, and only a tie or a new site needs it."""
+        return self.find_holder()
+
+    @abstractmethod
+    def new_site(self) -> "CallSite": ...
+
+
+@dataclass(eq=False, kw_only=True)
+class CallSite(ABC):
+    """Known by its node and what it asks for, with ties broken by its `holder`, and never by its prompt's text."""
+
+    library: ClassVar[str]
+
+    node: str
+    holder: str
+    instructions: str | None  # The source's, or None where they vary by row.
+
+    # The rest is known only to this process.
+    name: str = field(default="", compare=False)
+    first_call: Any = field(default=None, compare=False)
+    seen_elsewhere: str | None = field(default=None, compare=False)  # By a worker's caller, with these own demos.
+    rows: set[str] = field(default_factory=set, compare=False)
+
+    @property
+    @abstractmethod
+    def asks(self) -> str: ...
+
+    @functools.cached_property
+    def base(self) -> str:
+        return f"{self.node}:{self.asks}"
+
+    def description(self) -> dict[str, Any]:
+        """What is saved."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+
+    @abstractmethod
+    def learn(self, call: Any) -> None:
+        """Note how a call differs from the earlier ones."""
+
+    def learn_row(self, row_inputs: Mapping[str, Any], call_inputs: Mapping[str, Any]) -> None:  # noqa: B027
+        """Note what the graph makes of a row's columns on their way here."""
+
+    @abstractmethod
+    def merge(self, other: Self) -> None:
+        """Note what another process has learnt of this site."""
+
+    @classmethod
+    @abstractmethod
+    def choose(cls, candidates: list[Any], call: Any) -> Self | None:
+        """Which of the saved sites of its node that ask for the same thing makes this call."""
+
+    @abstractmethod
+    def fit(self, tuning: Tuning, call: Any) -> tuple[Tuning, str | None]:
+        """The part of a saved tuning that still fits the call, and how the source has drifted, if it has."""
+
+    @abstractmethod
+    def signature(self) -> Signature:
+        """The fields and instructions that optimizers see."""
+
+    @abstractmethod
+    def demo(self, example: Any) -> Demo | None:
+        """An optimizer's demo as plain data, or None if it shows this site nothing."""
+
+    @property
+    def own_demos(self) -> list[Any]:
+        """Those of the source that tuned demos would replace."""
+        return []
+
+    def tuned_instructions(self, text: str) -> str | None:
+        """What to save of the instructions that an optimizer left on the stand-in."""
+        return None if self.instructions in (None, text) else text
+
+    def full_instructions(self, tuned: str | None) -> str:
+        """The reverse."""
+        if self.instructions is None:  # Not those of whichever row came first, or a compile would not be repeatable.
+            return "These instructions vary by row and are not tuned."
+        return tuned or self.instructions
+
+    def stand_in(self, instructions: str | None = None, demos: Iterable[Any] | None = None) -> dspy.Predict:
+        """The predictor that optimizers edit in this site's place."""
+        signature = self.signature()
+        # GEPA matches trace steps by signature; the tag keeps equal signatures in two nodes apart.
+        signature = signature.with_updated_fields(next(iter(signature.output_fields)), kit_predictor=self.name)
+        predictor = dspy.Predict(signature.with_instructions(self.full_instructions(instructions)))
+        predictor.demos = list(self.own_demos if demos is None else demos)
+        predictor.keeps_instructions = self.instructions is None
+        return predictor
+
+
+def name_sites(sites: list[CallSite]) -> None:
+    ties = Counter(site.base for site in sites)
+    for site in sites:
+        site.name = site.base if ties[site.base] == 1 else f"{site.base}@{site.holder}"
+
+
+def same_text(saved: str, now: str) -> bool:
+    """Whether a saved text, whose secrets are masked, is this one."""
+    return saved == now or bool(re.fullmatch(".+?".join(map(re.escape, saved.split("[REDACTED]"))), now, re.DOTALL))
+
+
+def instructions_of(signature: Signature) -> str:
+    """`signature.instructions`, which DSPy works out anew on each read."""
+    return _cleaned(signature.__doc__ or "")
+
+
+_cleaned = functools.lru_cache(maxsize=1024)(inspect.cleandoc)

@@ -1,0 +1,182 @@
+"""Running one row through a graph, on a throwaway thread."""
+
+import dataclasses
+import inspect
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import dspy
+from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+from langgraph.errors import GraphRecursionError
+from langgraph.pregel import Pregel
+from langgraph.types import Command, Interrupt
+from pydantic import BaseModel
+
+from kit import context
+from kit.bridge.binding import ActiveBinding
+from kit.bridge.outcome import FinalState, Outcome
+from kit.bridge.program import Program
+from kit.context import RunningRow
+from kit.errors import Halt, KitError
+from kit.evaluation.copies import own_copy
+from kit.evaluation.recorder import Recorder
+from kit.private.langgraph.checkpoints import saver_of
+from kit.private.langgraph.graphs import needs_event_loop
+from kit.runtime.loop import wait_for_users
+
+MAX_STEPS = 200
+# How LangGraph's nodes, LangChain's tools and its middleware refuse a sync call.
+_ASYNC_ONLY = ("No synchronous function provided", "does not support sync invocation", "Synchronous implementation of")
+
+_is_async: WeakKeyDictionary[Pregel, bool] = WeakKeyDictionary()
+
+
+class Paused(KitError):
+    """The graph asked a question that nobody answered, so the run did not finish."""
+
+
+class NeedsEventLoop(Exception):
+    """The graph has turned out to be async, and its rows will run so from now on."""
+
+
+class GraphRun:
+    def __init__(self, program: Program, inputs: dict[str, Any], row: RunningRow, awaited: bool) -> None:
+        self.program, self.graph, self.options, self.inputs = program, program.source, program.options, inputs
+        check_inputs(self.graph, {} if self.options.start else inputs)
+        if self.graph not in _is_async:
+            _is_async[self.graph] = needs_event_loop(self.graph)
+        self._awaited = awaited or _is_async[self.graph]
+        self._row, self._recorder = row, Recorder(program.catalog)
+        row.graph, row.recorder, row.tool_calls = self.graph, self._recorder, _Reported(self._recorder)
+        self._binding = program.binding()
+        self._dspy_trace: list[Any] = []
+        self._state: Any = None
+        self._context: Any = None
+        self._pauses: list[Interrupt] | None = None
+        own_limit = merge_configs(self.graph.config, self.options.config).get("recursion_limit", MAX_STEPS)
+        # LangChain's agents come with a limit near 10,000, which is no cap.
+        self._max_steps = self.options.max_steps or (own_limit if own_limit < 9_000 else MAX_STEPS)
+
+    def run(self) -> None:
+        with self._isolated() as options:
+            if self._awaited:
+                wait_for_users(self._arun(options))
+                return
+            for payload in self._payloads():
+                for mode, chunk in self.graph.stream(payload, **options):
+                    self._read(mode, chunk)
+
+    async def _arun(self, options: dict[str, Any]) -> None:
+        for payload in self._payloads():
+            async for mode, chunk in self.graph.astream(payload, **options):
+                self._read(mode, chunk)
+
+    def describe(self, outcome: Outcome) -> None:
+        """Fill in the final state and the steps, and tell the program what the row has shown of its call sites."""
+        recorder, stand_ins = self._recorder, self.program.stand_ins
+        recorder.describe(outcome, self._dspy_trace)
+        outcome.context, outcome.paused = self._context, self._pauses is not None
+        recorder.catalog.visited.update(recorder.nodes())
+        for entry in list(recorder.entries):
+            if entry.site:
+                entry.site.rows.add(self._row.key)
+                entry.site.learn_row(self.inputs, entry.inputs)
+        outcome.sites = recorder.sites_in_order()
+        if outcome.error is None:
+            outcome.prediction = FinalState.of(self._final_values(), outcome)
+        elif isinstance(outcome.error, dspy.AdapterParseError) and recorder.unparsed:
+            stand_in = stand_ins.get(recorder.unparsed.name)  # GEPA finds the predictor by the error's signature.
+            outcome.error.signature = stand_in.signature if stand_in else outcome.error.signature
+
+    @contextmanager
+    def _isolated(self) -> Iterator[dict[str, Any]]:
+        given, thread = self.options.context, str(uuid.uuid4())
+        self._context = given(own_copy(self.inputs)) if inspect.isroutine(given) else given
+        ours: Any = {"configurable": {"thread_id": thread}, "callbacks": [self._recorder]}
+        config = merge_configs(self.options.config, ours) | {"recursion_limit": self._max_steps}
+        if self.options.start:
+            own_copy(self.options.start).write_to(saver_of(self.graph, config), thread)
+        with (
+            dspy.context(trace=self._dspy_trace, caller_modules=[]),
+            context.using(binding=ActiveBinding(self._binding, recorder=self._recorder)),
+        ):
+            parent_run = var_child_runnable_config.set(None)
+            try:
+                modes = ["values", "updates"]
+                yield {"config": config, "context": self._context, "stream_mode": modes, "durability": "exit"}
+            except GraphRecursionError as error:
+                mend = "Give the graph an exit, or raise `max_steps`."
+                raise GraphRecursionError(f"The run passed the cap of {self._max_steps} steps. {mend}") from error
+            except (TypeError, NotImplementedError) as error:
+                if self._awaited or not any(sign in str(error) for sign in _ASYNC_ONLY):
+                    raise
+                _is_async[self.graph] = True
+                raise NeedsEventLoop from error
+            finally:
+                var_child_runnable_config.reset(parent_run)
+
+    def _payloads(self) -> Iterator[Any]:
+        """The row's inputs, then the answer to each pause. A replay has no inputs, and may end at a pause."""
+        payload: Any = None if self.options.start else own_copy(self.inputs)
+        for _ in range(self._max_steps):
+            self._pauses = None
+            yield payload
+            if self._pauses is None or (self.options.start and not self.options.on_interrupt):
+                return
+            payload = self._answer(self._pauses)
+        raise Paused(f"The graph paused {self._max_steps} times in one row. Check what `on_interrupt` answers.")
+
+    def _answer(self, pauses: list[Interrupt]) -> Command[Any] | None:
+        if (on_interrupt := self.options.on_interrupt) is None:
+            request = f" with {pauses[0].value!r:.200}" if pauses else " at a breakpoint"
+            raise Paused(f"The graph paused{request}. Give the answer with `on_interrupt=` or --on-interrupt.")
+        if not pauses:
+            answer = on_interrupt(None)
+            return answer if isinstance(answer, Command) else None
+        answers = {pause.id: on_interrupt(pause.value) for pause in pauses}
+        return next((a for a in answers.values() if isinstance(a, Command)), Command(resume=answers))
+
+    def _read(self, mode: str, chunk: Any) -> None:
+        paused = isinstance(chunk, dict) and "__interrupt__" in chunk
+        if mode == "updates" and paused:
+            self._pauses = [*(self._pauses or ()), *chunk["__interrupt__"]]
+        elif mode == "values" and not paused:
+            self._state = chunk
+
+    def _final_values(self) -> dict[str, Any]:
+        state = self._state
+        if dataclasses.is_dataclass(state):
+            state = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+        values = dict(state) if isinstance(state, Mapping | BaseModel) else {"output": state}
+        return _state_defaults(self.graph) | values
+
+
+class _Reported(list[Any]):
+    """A row's tool calls, of which the recorder notes the node."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.append = recorder.tool_call  # type: ignore[method-assign]
+
+
+def _state_defaults(graph: Pregel) -> dict[str, Any]:
+    """LangGraph leaves out of its result the keys that no node wrote, even where the state gives a default."""
+    schema = getattr(getattr(graph, "builder", None), "output_schema", None)
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        return dict(schema.model_construct())
+    if not dataclasses.is_dataclass(schema):
+        return {}
+    missing = dataclasses.MISSING
+    fields = [f for f in dataclasses.fields(schema) if f.default is not missing or f.default_factory is not missing]
+    return {f.name: f.default if f.default_factory is missing else f.default_factory() for f in fields}
+
+
+def check_inputs(graph: Pregel, inputs: dict[str, Any]) -> None:
+    """LangGraph drops an input that it does not know."""
+    builder = getattr(graph, "builder", None)
+    accepted = builder.schemas[builder.input_schema] if builder else {"__root__"}
+    if "__root__" not in accepted and (unknown := [name for name in inputs if name not in accepted]):
+        mend = f"Its state takes: {', '.join(accepted)}. Rename the column, or change `inputs`."
+        raise Halt(KitError(f"The graph has no input named {unknown[0]!r}. {mend}"))

@@ -1,0 +1,90 @@
+"""A LangGraph graph as a DSPy program. What runs rows is imported on first use, since serving needs none of it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import dspy
+
+from kit import context
+from kit.bridge.program import Program
+from kit.errors import Halt
+
+
+class GraphProgram(Program):
+    """Runs a graph with this program's prompts in place of its own. Neither the graph nor its objects are changed.
+
+    Options: `on_interrupt(request)` answers a pause. `config` and `context` go to every run; `context` may be a
+    function of the row's inputs. `max_steps` and `row_timeout` cap a row. `real_tools` may really run, `stand_ins`
+    answer for others, and `allow_effects` lets all run. `keep_personal_data` leaves demos as they are.
+    """
+
+    def discover(self, examples: Iterable[dspy.Example], *, workers: int = 8) -> Self:
+        """Run the examples, and take on every call site that they or any earlier call reached."""
+        from kit.evaluation.discovery import discover
+
+        with _halts_as_errors_unless_caught():
+            discover(self, list(examples), workers)
+        return self
+
+    # Not through `dspy.Module`, whose usage tracker would take the place of those that the graph's modules start.
+    def __call__(self, /, **inputs: Any) -> dspy.Prediction:
+        return self.forward(**inputs)
+
+    async def acall(self, /, **inputs: Any) -> dspy.Prediction:
+        return await self.aforward(**inputs)
+
+    def forward(self, /, **inputs: Any) -> dspy.Prediction:
+        return self._prediction(inputs, awaited=False)
+
+    async def aforward(self, /, **inputs: Any) -> dspy.Prediction:
+        from kit.runtime.loop import on_this_loop
+
+        return await on_this_loop(lambda: self._prediction(inputs, awaited=True))
+
+    def _prediction(self, inputs: dict[str, Any], awaited: bool) -> dspy.Prediction:
+        from kit.evaluation.run_row import run_row
+
+        with _halts_as_errors_unless_caught():
+            outcome = run_row(self, inputs, awaited=awaited)
+        if (trace := dspy.settings.trace) is not None:
+            trace += outcome.trace()
+            del trace[: max(0, len(trace) - dspy.settings.max_trace_size)]
+        if outcome.error:
+            raise outcome.error
+        return outcome.prediction
+
+
+def load(path: str | Path, graph: Any, *, models: Iterable[Any] = (), **options: Any) -> GraphProgram:
+    """The program saved at `path`, for `graph`. `options` are those of `GraphProgram`.
+
+    `models` supplies those that the program names and that a name alone cannot rebuild.
+    """
+    return GraphProgram(graph, **options).load(path, map(as_lm, models))
+
+
+def as_program(subject: Any, **options: Any) -> GraphProgram:
+    """A program of the caller's own, from a graph, a DSPy module or a program."""
+    return (subject if isinstance(subject, GraphProgram) else GraphProgram(subject)).with_options(**options)
+
+
+def as_lm(model: Any) -> Any:
+    """A DSPy model from anything that `kit.lm` takes. None stays None."""
+    if model is None or isinstance(model, dspy.BaseLM):
+        return model
+    from kit.models.factory import lm
+
+    return lm(model)
+
+
+@contextmanager
+def _halts_as_errors_unless_caught() -> Iterator[None]:
+    """Outside an evaluation or a compile, nothing above would catch a `Halt` but a budget's own block."""
+    try:
+        yield
+    except Halt as halt:
+        here = context.current()
+        if here.supervision or here.row or getattr(halt.error, "budget", None):
+            raise
+        raise halt.error from halt.error.__cause__

@@ -1,0 +1,87 @@
+"""Rebuilding the caller's program on a worker, and bringing back what a row showed about its call sites."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+
+from kit import context
+from kit.bridge.catalog import Catalog, FrozenCatalog
+from kit.bridge.saved import SavedProgram, SavedSite
+from kit.bridge.sites import CallSite
+from kit.bridge.tuning import Tuning
+from kit.errors import Halt, KitError
+from kit.evaluation.program import GraphProgram
+from kit.temporal.rows import models
+from kit.values import digest
+
+_OPTIONS = ("max_steps", "row_timeout", "allow_effects")
+
+
+def setup_of(program: GraphProgram) -> dict[str, Any]:
+    """All that a row needs beside the worker's own task: the tunings, the models and the limits."""
+    binding, frozen = program.binding(), isinstance(program.catalog, FrozenCatalog)
+    options = {name: getattr(program.options, name) for name in _OPTIONS}
+    return {
+        "sites": [_entry(site, binding.tunings[site.name]) for site in program.sites],
+        "own_demos": [site.first_call and digest(site.own_demos) for site in program.sites],
+        "hashes": program.catalog.node_hashes() if frozen else None,
+        "models": {name: models.reference(lm) for name, lm in binding.models.items()},
+        "lm": models.reference(dspy.settings.lm),
+        "lm_everywhere": models.reference(context.current().lm),
+        "adapter": type(dspy.settings.adapter).__name__,
+        "options": options | {"real_tools": sorted(program.options.real_tools)},
+    }
+
+
+class Setup:
+    """The caller's program, on a worker."""
+
+    def __init__(self, data: dict[str, Any], untuned: GraphProgram, served: Sequence[dspy.BaseLM]) -> None:
+        if data["adapter"] != type(dspy.settings.adapter).__name__:
+            raise Halt(KitError(f"It lacks the caller's {data['adapter']}. Configure the adapter in the script."))
+        self.lm, self.lm_everywhere = (models.resolve(data[name], served) for name in ("lm", "lm_everywhere"))
+        self._saved = SavedProgram(nodes=data["hashes"] or {}, call_sites=data["sites"])
+        self._own_demos, self._frozen = data["own_demos"], data["hashes"] is not None
+        self._program = untuned.with_options(**data["options"])
+        self._program.adopt(self._saved, {name: models.resolve(lm, served) for name, lm in data["models"].items()})
+
+    def program(self) -> GraphProgram:
+        """A copy for one row, whose catalog then holds what that row alone has shown."""
+        program, sites = self._program.deepcopy(), [saved.site() for saved in self._saved.call_sites]
+        for site, own_demos in zip(sites, self._own_demos, strict=True):
+            site.seen_elsewhere = own_demos
+        functions, hashes = program.catalog.functions, program.catalog.node_hashes()
+        program.catalog = FrozenCatalog(functions, sites, hashes) if self._frozen else Catalog(functions, sites)
+        return program
+
+
+@dataclass
+class Findings:
+    visited: set[str]
+    escaped: set[str]
+    reached: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, catalog: Catalog) -> "Findings":
+        reached = [_entry(site, Tuning()) for site in (*catalog.sites, *catalog.late) if site.rows]
+        return cls(catalog.visited, catalog.escaped, reached)
+
+    def teach(self, catalog: Catalog, inputs: dict[str, Any]) -> list[CallSite]:
+        """Note the findings as a local row would have. Returns the call sites that the catalog has yet to see."""
+        catalog.visited |= self.visited
+        catalog.escaped |= self.escaped
+        known = {(site.base, site.holder): site for site in (*catalog.sites, *catalog.late)}
+        unseen = []
+        for found in (SavedSite.model_construct(**entry).site() for entry in self.reached):
+            if site := known.get((found.base, found.holder)):
+                site.rows.add(digest(inputs))
+                site.merge(found)
+            else:
+                unseen.append(found)
+        return unseen
+
+
+def _entry(site: CallSite, tuning: Tuning) -> dict[str, Any]:
+    return {"name": site.name, "library": site.library, "source": site.description(), "tuning": tuning.parts()}
