@@ -15,7 +15,6 @@ from langgraph.store.memory import InMemoryStore
 from temporalio import workflow
 from temporalio.langgraph import LangGraphPlugin
 
-from kit.evaluation.rows import digest
 from kit.private.langgraph.graphs import walk_nodes
 from kit.private.langgraph.remote import DEFAULT_MAX_STEPS, async_only, without_node_defaults
 from kit.temporal import connection
@@ -26,6 +25,7 @@ from kit.temporal.graphs.step import Host, Step
 from kit.temporal.graphs.workflow import Activity, Adapted
 from kit.temporal.payloads import VERSION
 from kit.temporal.timers import length_of
+from kit.values import digest
 
 LONGEST_STEP = timedelta(hours=1)
 
@@ -51,7 +51,7 @@ def check(graph: Any) -> None:
             raise NoMemoryBetweenSteps(path)
 
 
-def shape(graph: CompiledStateGraph, has_ledger: bool) -> str:
+def shape(graph: CompiledStateGraph, has_step_store: bool) -> str:
     """A hash of what a replay depends on. What a node or a router does is in the history, and so is not part of it."""
     builder = graph.builder
     nodes = {
@@ -66,7 +66,7 @@ def shape(graph: CompiledStateGraph, has_ledger: bool) -> str:
     edges = sorted(builder.edges), sorted(builder.waiting_edges)
     keys = {key: type(channel).__name__ for key, channel in builder.channels.items()}
     breakpoints = graph.interrupt_before_nodes, graph.interrupt_after_nodes
-    return digest([VERSION, nodes, routers, edges, keys, breakpoints, has_ledger])[:8]
+    return digest([VERSION, nodes, routers, edges, keys, breakpoints, has_step_store])[:8]
 
 
 def adapt(host: Host, name: str) -> tuple[Adapted, LangGraphPlugin]:
@@ -87,7 +87,7 @@ def adapt(host: Host, name: str) -> tuple[Adapted, LangGraphPlugin]:
     )
     deltas = {key for key, channel in original.channels.items() if isinstance(channel, DeltaChannel)}
     max_steps = merge_configs(host.graph.config, host.config).get("recursion_limit", DEFAULT_MAX_STEPS)
-    return Adapted(graph, message_keys(original), deltas, max_steps, host.ledger is not None), plugin
+    return Adapted(graph, message_keys(original), deltas, max_steps, host.step_store is not None), plugin
 
 
 class _Steps:
@@ -109,7 +109,7 @@ class _Steps:
 
             async def run(state: Any, config: RunnableConfig) -> Any:
                 flow = workflow.instance()
-                return flow.identified(await flow.call(activity, title, state, config))
+                return flow.identified(await flow.call(activity, state, config, is_node=True))
 
         return replace(
             spec, runnable=async_only(run), metadata=None, retry_policy=None, cache_policy=None, timeout=None
@@ -121,7 +121,7 @@ class _Steps:
         activity = self._activity(f"{source}.{key}", Step(self._host, source, title, branch.path, retries), retries, {})
 
         async def route(state: Any, config: RunnableConfig) -> Any:
-            return await workflow.instance().call(activity, title, state, config)
+            return await workflow.instance().call(activity, state, config, is_node=False)
 
         return branch._replace(path=async_only(route))
 

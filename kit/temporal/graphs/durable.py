@@ -28,9 +28,10 @@ from kit.runtime.checkpoints import Checkpointer
 from kit.temporal import connection
 from kit.temporal.graphs.adapting import adapt, check, shape
 from kit.temporal.graphs.handle import GraphRun
-from kit.temporal.graphs.ledger import Ledger
+from kit.temporal.graphs.limits import as_arguments
 from kit.temporal.graphs.sealing import seal_news
 from kit.temporal.graphs.step import Host
+from kit.temporal.graphs.step_store import StepStore
 from kit.temporal.graphs.workflow import CLOSE_ACTIVITY, OPEN_ACTIVITY, GraphWorkflow
 from kit.temporal.payloads import travels
 
@@ -45,18 +46,18 @@ class DurableGraph:
     def __init__(self, graph: Any, name: str, *, config: RunnableConfig | None = None, context: Any = None) -> None:
         check(graph)
         self.graph, self.name, self._config, self._context = graph, name, config, context
-        self._ledger = Ledger(graph.checkpointer) if isinstance(graph.checkpointer, Checkpointer) else None
-        self.queue = f"kit-graph-{name}-{shape(graph, self._ledger is not None)}"
+        self._step_store = StepStore(graph.checkpointer) if isinstance(graph.checkpointer, Checkpointer) else None
+        self.queue = f"kit-graph-{name}-{shape(graph, self._step_store is not None)}"
 
     def worker(self, client: Client, *, slots: int = 8, **options: Any) -> Worker:
         """Its nodes run under the model, budgets and other context of this call. `options` go to `Worker`."""
-        host = Host(self.graph, self._config, self._context, self._ledger, copy_context())
+        host = Host(self.graph, self._config, self._context, self._step_store, copy_context())
         GraphWorkflow.served[self.queue], plugin = adapt(host, self.name)
         return Worker(
             client,
             task_queue=self.queue,
             workflows=[GraphWorkflow],
-            activities=[self._open_ledger, self._close_ledger],
+            activities=[self._open_step_store, self._close_step_store],
             plugins=[plugin],
             max_concurrent_activities=slots,
             max_heartbeat_throttle_interval=timedelta(seconds=2),
@@ -72,7 +73,7 @@ class DurableGraph:
         try:
             await client.start_workflow(
                 GraphWorkflow.run,
-                self._request(input, context, configurable),
+                args=self._request(input, context, configurable),
                 id=id,
                 task_queue=self.queue,
                 id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
@@ -88,7 +89,7 @@ class DurableGraph:
         """Start a run at each interval, unless the last is still open. Calling it again changes the schedule."""
         if every < timedelta(seconds=1):
             raise KitError(f"A schedule's interval is a second or more, not {every}.")
-        action = ScheduleActionStartWorkflow(GraphWorkflow.run, self._request(input), id=id, task_queue=self.queue)
+        action = ScheduleActionStartWorkflow(GraphWorkflow.run, args=self._request(input), id=id, task_queue=self.queue)
         # After an outage of the server, make up one waking and not every one that was missed.
         policy = SchedulePolicy(catchup_window=max(every, timedelta(seconds=10)))
         schedule = Schedule(action, ScheduleSpec(intervals=[ScheduleIntervalSpec(every)]), policy)
@@ -101,7 +102,7 @@ class DurableGraph:
             )
             return handle
 
-    def _request(self, input: Any, context: Any = None, configurable: Any = None) -> dict[str, Any]:
+    def _request(self, input: Any, context: Any = None, configurable: Any = None) -> list[Any]:
         if isinstance(input, dict):
             with halts_as_errors():
                 check_inputs(self.graph, input)
@@ -110,13 +111,14 @@ class DurableGraph:
                 "The run's context cannot be stored. Give live objects to the worker: DurableGraph(context=)."
             )
         parts = {"input": input, "context": context, "configurable": configurable}
-        return {name: seal_news(value, f"The run's {name}") for name, value in parts.items()}
+        request = {name: seal_news(value, f"The run's {name}") for name, value in parts.items()}
+        return as_arguments(request, "The run's input")
 
     @activity.defn(name=OPEN_ACTIVITY)
-    async def _open_ledger(self) -> str:
-        return await asyncio.to_thread(lambda: self._ledger.id if self._ledger else "")
+    async def _open_step_store(self) -> str:
+        return await asyncio.to_thread(lambda: self._step_store.id if self._step_store else "")
 
     @activity.defn(name=CLOSE_ACTIVITY)
-    async def _close_ledger(self, thread: str) -> None:
-        if self._ledger:
-            await asyncio.to_thread(self._ledger.forget, thread)
+    async def _close_step_store(self, thread: str) -> None:
+        if self._step_store:
+            await asyncio.to_thread(self._step_store.forget, thread)

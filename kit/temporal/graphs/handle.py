@@ -86,9 +86,9 @@ class GraphRun:
 
     async def _pending(self) -> list[Interrupt] | None:
         """None if no worker answers."""
-        patience = timedelta(seconds=connection.WORKER_WAIT_SECONDS / 4)
+        timeout = timedelta(seconds=connection.WORKER_WAIT_SECONDS / 4)
         with suppress(RPCError, WorkflowQueryFailedError):
-            pauses = unseal(await self.handle.query(GraphWorkflow.pending_exactly, rpc_timeout=patience))
+            pauses = unseal(await self.handle.query(GraphWorkflow.pending_exactly, rpc_timeout=timeout))
             return [Interrupt(pause["value"], pause["id"]) for pause in pauses]
         return None
 

@@ -29,10 +29,11 @@ from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
 from kit.runtime.loop import wait_for
 from kit.temporal.activities import in_thread
-from kit.temporal.graphs.ledger import Ledger
+from kit.temporal.graphs.limits import read_input
 from kit.temporal.graphs.retries import Retries
 from kit.temporal.graphs.saver import TemporalHistory
-from kit.temporal.graphs.sealing import seal_news, unseal
+from kit.temporal.graphs.sealing import seal_news
+from kit.temporal.graphs.step_store import StepStore
 from kit.temporal.payloads import Raised
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Host:
     graph: CompiledStateGraph
     config: RunnableConfig | None
     context: Any
-    ledger: Ledger | None
+    step_store: StepStore | None
     variables: Context
 
 
@@ -56,7 +57,7 @@ class Order:
     thread: str
     task: str
     attempt: int = 1
-    ledger: str | None = None
+    ledger: str | None = None  # The id of the step store. Histories know it by this name.
     context: Any = None
     configurable: dict[str, Any] = field(default_factory=dict)
     state: Any = None
@@ -85,12 +86,14 @@ class Step:
 
     async def run(self, sealed: dict[str, Any]) -> dict[str, Any]:
         """The activity. It returns `{"result": ...}` or `{"paused": (requests, log)}`."""
+        reading = asyncio.run_coroutine_threadsafe(read_input(sealed), asyncio.get_running_loop())
         attempt, lost = activity.info().attempt, threading.Event()
 
         def work() -> dict[str, Any] | ApplicationError:
             try:
+                given, order = reading.result()  # Here, so that heartbeats go on meanwhile.
                 with halts_as_errors():
-                    return self._work(unseal(sealed["input"]), replace(unseal(sealed["order"]), attempt=attempt), lost)
+                    return self._work(given, replace(order, attempt=attempt), lost)
             except ApplicationError as error:
                 return error
             except Exception as error:
@@ -104,15 +107,15 @@ class Step:
         return reply
 
     def _work(self, given: Any, order: Order, lost: threading.Event) -> dict[str, Any]:
-        ledger = self._host.ledger
-        saver = ledger.saver(order.ledger, order.thread, order.task, lost) if ledger else TemporalHistory(order.log)
+        store = self._host.step_store
+        saver = store.saver(order.ledger, order.thread, order.task, lost) if store else TemporalHistory(order.log)
         _running.set((given, order, saver))
         pauses = () if saver.results else wait_for(self._advance(order, saver))
         if saver.results:
             return {"result": seal_news(saver.results[0], f"The result of {self._title}")}
         if not pauses:
             raise KitError(f"A subgraph in {self._title} stopped at a breakpoint. On Temporal, use interrupt() there.")
-        return {"paused": seal_news((list(pauses), [] if ledger else saver.log), f"The pause of {self._title}")}
+        return {"paused": seal_news((list(pauses), [] if store else saver.log), f"The pause of {self._title}")}
 
     async def _advance(self, order: Order, saver: TemporalHistory) -> tuple[Interrupt, ...]:
         """Start, or go on from wherever an earlier attempt stopped. Returns the pauses that it ends on."""

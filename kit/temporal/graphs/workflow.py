@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar
 
-import jsonschema
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphDrained, GraphRecursionError
+from langgraph.errors import GraphDrained, GraphInterrupt, GraphRecursionError
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.runtime import RunControl
 from langgraph.types import Interrupt
@@ -22,17 +21,20 @@ from kit import tracking
 from kit.errors import KitError
 from kit.private.langgraph.remote import handled_error, state_beside
 from kit.runtime.answers import check_answer, is_request
+from kit.runtime.schemas import problems
+from kit.temporal.graphs import limits
 from kit.temporal.graphs.messages import with_ids
 from kit.temporal.graphs.saver import TemporalHistory
 from kit.temporal.graphs.sealing import seal, unseal
 from kit.temporal.graphs.step import Order
-from kit.temporal.payloads import Raised
+from kit.temporal.payloads import Raised, pack, unpack
 from kit.values import plain
 
 OPEN_ACTIVITY, CLOSE_ACTIVITY = "kit.open_ledger", "kit.close_ledger"
 # One workflow task sends all of a step's activities in one message, which Temporal caps at 4 MiB and 2,000 of them.
 BYTES_IN_FLIGHT = 3_000_000
 LEAST_WEIGHT = 10_000
+HELD_WEIGHT = 50_000  # For an input that goes by query, which a busy workflow is slow to answer.
 _CHORE: dict[str, Any] = {
     "start_to_close_timeout": timedelta(seconds=30),
     "retry_policy": RetryPolicy(maximum_attempts=5),
@@ -49,7 +51,7 @@ class Adapted:
     message_keys: set[str]
     delta_keys: set[str]
     max_steps: int
-    has_ledger: bool
+    has_step_store: bool
 
 
 @workflow.defn(name="kit.graph", sandboxed=False)
@@ -65,14 +67,16 @@ class GraphWorkflow:
         self._answers: dict[str, Any] = {}
         self._control = RunControl()
         self._in_flight, self._turn = 0, asyncio.Lock()
+        self._held: dict[str, list[bytes]] = {}
+        self._put_off = False
 
     @workflow.run
-    async def run(self, request: dict[str, Any]) -> Any:
+    async def run(self, request: dict[str, Any], packed: bytes = b"") -> Any:
         """`request` has the graph's `input`, and may have a `context` and `configurable` values."""
         self._unfinished.add(task := asyncio.current_task())
         try:
             with tracking.untraced():  # Each activity leaves a trace. This code is replayed, and would leave many.
-                return await self._run(request)
+                return await self._run(unpack(packed) if packed else request)
         except Exception as error:  # Left alone, Temporal would take it for a bug and try again for ever.
             raised = Raised.of(error)
         finally:
@@ -88,6 +92,10 @@ class GraphWorkflow:
     def pending_exactly(self) -> Any:
         return seal([{"id": pause.id, "value": pause.value} for pause in self._pauses.values()], "The pauses")
 
+    @workflow.query(name=limits.INPUT_QUERY)
+    def input_of(self, task: str, part: int) -> bytes:
+        return pack(self._held[task][part])
+
     @workflow.update
     def answer(self, pause_id: str, answer: Any) -> None:
         self._accept(pause_id, answer)
@@ -96,13 +104,13 @@ class GraphWorkflow:
     def _check(self, pause_id: str, answer: Any) -> None:
         if (pause := self._pauses.get(pause_id)) is None:
             raise KitError(f"The run is not waiting on {pause_id!r}. It waits on: {', '.join(self._pauses) or 'none'}.")
+        schema = getattr(pause, "response_schema", None)  # Not in the first releases of LangGraph 1.2.
+        answer = unseal(answer)
         if is_request(pause):
-            check_answer(pause.value["kind"], unseal(answer))
-        elif pause.response_schema and isinstance(answer := unseal(answer), dict | list | str | int | float):
-            try:
-                jsonschema.validate(answer, pause.response_schema)
-            except jsonschema.ValidationError as error:
-                raise KitError(f"The answer does not fit the request: {error.message}.") from None
+            check_answer(pause.value["kind"], answer)
+        is_json = isinstance(answer, dict | list | str | int | float)
+        if schema and is_json and (wrong := problems(schema, answer)):
+            raise KitError(f"The answer does not fit the request: {wrong[0]}.")
 
     @workflow.signal(name="answer")
     def answer_by_signal(self, pause_id: str, answer: Any) -> None:
@@ -117,13 +125,14 @@ class GraphWorkflow:
         del self._pauses[pause_id]
         self._answers[pause_id] = unseal(answer)
 
-    async def call(self, activity: Activity, title: str, given: Any, config: RunnableConfig) -> Any:
+    async def call(self, activity: Activity, given: Any, config: RunnableConfig, *, is_node: bool) -> Any:
         """Run a node or a router to its end, through any pauses."""
         failed = handled_error(config)
         order = Order(self._thread, workflow.uuid4().hex, **self._shared, state=state_beside(given, config))
         order.failed = (failed.node, Raised.of(failed.error)) if failed else None
-        sealed = seal(given, f"The input of {title}")
-        while "paused" in (reply := await self._send(activity, sealed, seal(order, f"The progress of {title}"))):
+        can_wait = is_node and not failed  # To put off a router or an error handler would run its node again.
+        while "paused" in (reply := await self._send(activity, given, order, can_wait=can_wait)):
+            can_wait = False
             pauses, order.log = unseal(reply["paused"])
             order.answers = await self._wait_for_answers(pauses)
         if workflow.info().is_continue_as_new_suggested():
@@ -136,10 +145,10 @@ class GraphWorkflow:
     async def _run(self, request: dict[str, Any]) -> Any:
         if not isinstance(request, dict) or not request.keys() & {"input", "log"}:
             raise KitError('The input of this workflow reads {"input": {...}}, with the graph\'s input inside.')
-        ledger = request.get("ledger")
-        if self._adapted.has_ledger and not ledger:
-            ledger = await workflow.execute_local_activity(OPEN_ACTIVITY, **_CHORE)
-        self._shared = {"ledger": ledger, "context": unseal(request.get("context"))}
+        store = request.get("ledger")
+        if self._adapted.has_step_store and not store:
+            store = await workflow.execute_local_activity(OPEN_ACTIVITY, **_CHORE)
+        self._shared = {"ledger": store, "context": unseal(request.get("context"))}
         self._shared["configurable"] = unseal(request.get("configurable")) or {}
         saver = TemporalHistory(unseal(request.get("log", [])))
         config: RunnableConfig = {"configurable": {"thread_id": self._thread}}
@@ -147,9 +156,10 @@ class GraphWorkflow:
             state = await self._loop(saver, None if saver.log else self.identified(unseal(request["input"])), config)
         except GraphDrained:
             log = seal(saver.shortest_log(config, self._adapted.delta_keys), "The graph's state")
-            workflow.continue_as_new({**request, "input": None, "ledger": ledger, "log": log})
+            following = {**request, "input": None, "ledger": store, "log": log}
+            workflow.continue_as_new(args=limits.as_arguments(following, "The graph's state"))
         result = seal(state, "The graph's final state")
-        if ledger:
+        if store:
             with suppress(ActivityError):  # The result matters more than the tidying.
                 await workflow.execute_local_activity(CLOSE_ACTIVITY, self._thread, **_CHORE)
         return result
@@ -163,23 +173,33 @@ class GraphWorkflow:
                 raise GraphRecursionError(f"The run passed its recursion_limit of {self._adapted.max_steps} steps.")
             limited: RunnableConfig = {**config, "recursion_limit": steps_left}
             state = await graph.ainvoke(payload, limited, durability="exit", control=self._control)
+            if self._put_off:
+                raise GraphDrained
             has_breakpoints = graph.interrupt_before_nodes or graph.interrupt_after_nodes
             if not (has_breakpoints and (following := (await graph.aget_state(config)).next)):
                 return state
             await self._wait_for_answers([Interrupt({"kind": "breakpoint", "next": following}, workflow.uuid4().hex)])
             payload = None
 
-    async def _send(self, activity: Activity, given: Any, order: Any) -> dict[str, Any]:
-        weight = max(LEAST_WEIGHT, len(json.dumps([given, order])))
+    async def _send(self, activity: Activity, given: Any, order: Order, *, can_wait: bool) -> dict[str, Any]:
+        if parts := limits.held_input(given, order):
+            self._held[order.task], message = parts, {"held": order.task, "parts": len(parts)}
+        else:
+            message = {"input": seal(given, "A step's input"), "order": seal(order, "A step's progress")}
+        weight = HELD_WEIGHT if parts else max(LEAST_WEIGHT, len(json.dumps(list(message.values()))))
         async with self._turn:  # Only the first in line watches, or each completion would wake them all.
             await workflow.wait_condition(lambda: not self._in_flight or self._in_flight + weight <= BYTES_IN_FLIGHT)
             self._in_flight += weight
         try:
-            return await activity({"input": given, "order": order})
+            if can_wait and limits.history_is_full():
+                self._put_off = True
+                raise GraphInterrupt  # LangGraph keeps what the step's other nodes wrote, and the next run goes on.
+            return await activity(message)
         except ActivityError as error:
             raise _cause_of(error) from None
         finally:
             self._in_flight -= weight
+            self._held.pop(order.task, None)
 
     async def _wait_for_answers(self, pauses: list[Interrupt]) -> dict[str, Any]:
         """Returns once any is answered; the node then asks the others again."""

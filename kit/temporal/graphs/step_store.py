@@ -11,7 +11,7 @@ from kit.temporal.connection import process_name
 from kit.temporal.graphs.saver import TemporalHistory
 
 
-class Ledger:
+class StepStore:
     def __init__(self, checkpointer: Checkpointer) -> None:
         self._checkpointer, self._records = checkpointer, checkpointer.records
 
@@ -20,9 +20,9 @@ class Ledger:
         """Tells one database from another, such as SQLite files of the same name on two machines."""
         return self._records.claim("temporal:", "id", fresh := uuid.uuid4().hex) or fresh
 
-    def saver(self, ledger_id: str | None, thread: str, task: str, lost: threading.Event) -> TemporalHistory:
+    def saver(self, store_id: str | None, thread: str, task: str, lost: threading.Event) -> TemporalHistory:
         """The task's checkpoints so far. Of two attempts that are alive at once, only one can add to them."""
-        if ledger_id != self.id:
+        if store_id != self.id:
             raise ApplicationError(
                 f"The worker {process_name()} has another checkpointer than the one that this run began on, so it "
                 'cannot tell which effects have happened. Give every worker one kit.checkpointer("postgresql://...").'
