@@ -74,15 +74,18 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trials", type=options.count, default=20, metavar="N", help="on each side (default: 20)")
     parser.add_argument("--action", metavar="KEY", help="count this key's final values, not the nodes and tools")
     parser.add_argument("--on-interrupt", type=options.value, metavar="ANSWER", help="answer pauses and go on")
-    parser.add_argument("--allow-effects", action="store_true", help="really run tools that have no stand-in")
     add_settings(parser, "--state", "the change: a value of the state")
     parser.add_argument("--instruction", metavar="NODE=TEXT", help="the change: a predictor's instruction")
     parser.add_argument("--with-lm", metavar="MODEL", help="the change: another model")
+    options.add_tools(parser)
     options.add_budget(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return _list(args) if args.verb == "list" else args.run_verb(args, open_threads(args, options.task(args)))
+    if args.verb == "list":
+        return _list(args)
+    args.loaded_task = options.task(args)
+    return args.run_verb(args, open_threads(args, args.loaded_task))
 
 
 def _saver(args: argparse.Namespace) -> "Checkpointer":
@@ -176,7 +179,7 @@ def _replay(args: argparse.Namespace, threads: "Threads") -> int:
             action=args.action,
             workers=args.workers,
             on_interrupt=None if args.on_interrupt is None else lambda request: args.on_interrupt,
-            allow_effects=args.allow_effects,
+            **args.loaded_task.tool_options,
         )
     show_replay(result)
     return 0

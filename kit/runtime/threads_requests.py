@@ -68,9 +68,7 @@ def requests_of(saver: Checkpointer, thread_id: str, state: StateSnapshot) -> li
         requests |= {
             pause.id: Request.of(pause, "error_handler") for pause in saver.pauses.in_error_handlers(state.config)
         }
-    # A pause stays on show until its node finishes, so after a crash the tools' records say what is still open.
-    answered = {record["request"] for _, record in saver.records.items(thread_id, "effect:")}
-    answered |= saver.pauses.answered(thread_id)
+    answered = saver.pauses.answered(thread_id)
     still_open = [asked for asked in requests.values() if asked.kind != UNKNOWN_EFFECT and asked.id not in answered]
     unknown = [Request(effect["id"], UNKNOWN_EFFECT, None, effect) for effect in unknown_effects(saver, thread_id)]
     return still_open + unknown

@@ -154,6 +154,8 @@ def test_replay_prints_a_comparison(command):
     assert "more often" in next(line for line in out.splitlines() if line.startswith("order = 2"))
     assert command("threads replay APP t --trials 2 --json")["actions"][-1]["name"] == "tool send"
     assert not Path("outbox").exists()
+    out = command("threads replay APP t --trials 2 --stand-ins send=pretended --action receipt")
+    assert "receipt = pretended" in out and not Path("outbox").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import sys
 
 import dspy
@@ -8,9 +9,12 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
+from mcp import types
+from mcp.server import Server
 
 import kit
 from kit.runtime.mcp import mcp_tools
+from kit.runtime.schemas import problems
 
 SERVER = '''
 import os, anyio
@@ -88,3 +92,30 @@ def test_a_server_that_dies_in_a_call_leaves_the_effect_unknown():
 def test_a_server_that_does_not_start(command):
     with pytest.raises(kit.KitError, match="Cannot reach the MCP server"), mcp_tools(command):
         pass
+
+
+WORD = {"type": "object", "properties": {"word": {"type": "string", "pattern": r"^\p{L}+$"}}}
+NAMES = ["files.read", "files_read", "3d/print", "x" * 100]
+
+
+@pytest.mark.parametrize("last_cursor", [None, ""])
+def test_pages_names_patterns_and_structured_results(last_cursor):
+    async def list_tools(context, params):
+        names, cursor = (NAMES[:1], "") if params is None or params.cursor is None else (NAMES[1:], last_cursor)
+        hints = types.ToolAnnotations(read_only_hint=True)
+        listed = [types.Tool(name=name, input_schema=WORD, output_schema=WORD, annotations=hints) for name in names]
+        return types.ListToolsResult(tools=listed, next_cursor=cursor)
+
+    async def call_tool(context, params):
+        return types.CallToolResult(content=[types.TextContent(text=params.name)], structured_content=params.arguments)
+
+    with mcp_tools(Server("paged", on_list_tools=list_tools, on_call_tool=call_tool), {"files.read": {}}) as tools:
+        assert len({each.name for each in tools}) == 4 and tools[1].name == "files_read"
+        assert all(re.fullmatch(r"[A-Za-z_][\w-]{0,63}", each.name) for each in tools)
+        assert [each(word="été") for each in tools] == [f'{name}\n{{"word": "été"}}' for name in NAMES]
+        assert tools[0](word="3")["error"] == "invalid_arguments"
+
+
+def test_patterns_for_names_may_use_unicode_classes():
+    schema = {"patternProperties": {r"^\p{Lu}": {"type": "integer"}}, "additionalProperties": False}
+    assert [len(problems(schema, value)) for value in ({"É.": 1}, {"É": "x"}, {"é": 1}, {})] == [0, 1, 1, 0]

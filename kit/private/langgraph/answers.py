@@ -88,9 +88,11 @@ def _with_new_answers(original: Any, parent: Any, writes: Any, task: str, ns: st
     return original(parent, writes, task, ns, answers, *steps)
 
 
-def _numbered(original: Any, value: Any, ns: str) -> Interrupt:
+def _numbered(original: Any, value: Any, ns: str, **options: Any) -> Interrupt:
     scratchpad = (var_child_runnable_config.get() or {}).get("configurable", {}).get(CONFIG_KEY_SCRATCHPAD)
-    return Interrupt(value, _later_id(original(value, ns).id, len(scratchpad.resume) if scratchpad else 0))
+    pause = original(value, ns, **options)
+    pause.id = _later_id(pause.id, len(scratchpad.resume) if scratchpad else 0)
+    return pause
 
 
 def _later_id(first: str, answered: int) -> str:

@@ -55,6 +55,8 @@ def start_subgraphs_afresh(applies: Callable[[Any], bool]) -> None:
             is_this_call = enclosing.items() <= loop.checkpoint_metadata.get("parents", {}).items()
             if not (is_pinned or is_this_call or has_next_step(loop.checkpoint)):
                 settings[CONFIG_KEY_RESUMING] = False
+            if not is_pinned:  # LangGraph 1.2.0 takes any subgraph for a replay, and runs its finished nodes again.
+                loop.is_replaying = False
 
     before_loop_starts(forget_earlier_call)
 

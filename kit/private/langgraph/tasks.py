@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -109,10 +108,6 @@ def current_task() -> Task | None:
     config = var_child_runnable_config.get() or {}
     settings = config.get("configurable", {})
     return Task(settings, config.get("metadata", {})) if keys.CONFIG_KEY_SCRATCHPAD in settings else None
-
-
-def install() -> None:
-    import_module("kit.runtime.resuming").install()  # Until the tools call that themselves.
 
 
 def resume_children_on_retry(applies: Callable[[Task], bool]) -> None:

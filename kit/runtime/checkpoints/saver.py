@@ -23,7 +23,7 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
 )
 
-from kit.private.langgraph.checkpoints import issue_ids_after, node_of_task, without_failed_output
+from kit.private.langgraph.checkpoints import DELTAS_ARE_SOUND, issue_ids_after, node_of_task, without_failed_output
 from kit.runtime.checkpoints import upkeep
 from kit.runtime.checkpoints.database import Database
 from kit.runtime.checkpoints.errors import Unstorable
@@ -97,6 +97,8 @@ class Checkpointer(Database):
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         config, read = _with_text_id(config), super().get_delta_channel_history
+        if not (DELTAS_ARE_SOUND or config["configurable"].get("checkpoint_id")):
+            return {key: {"writes": []} for key in channels}  # It asks even for a graph that starts from nothing.
         writer, in_subgraph = config["configurable"].get(WRITER), config["configurable"].get("checkpoint_ns")
         logs = writer.message_logs if writer and not in_subgraph else {}
 

@@ -10,6 +10,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 from langgraph.types import Overwrite
 
 import kit
+from kit.private.langgraph.checkpoints import DELTAS_ARE_SOUND
 from kit.runtime.checkpoints import recent
 from kit.runtime.threads import Threads
 from tests.runtime.checkpoints.shapes import chain, on, talker, texts
@@ -61,6 +62,7 @@ def test_it_merges_as_add_messages_does_through_pruning_and_forking(tmp_path_fac
             assert ours.get_state(on(name)).values["messages"] == result["messages"]
 
 
+@pytest.mark.skipif(not DELTAS_ARE_SOUND, reason="this LangGraph stores the whole history at each step")
 def test_a_thousand_long_messages_take_under_15_mb_and_pruning_shrinks_them(tmp_path):
     def size():
         return sum(file.stat().st_size for file in tmp_path.glob("t.db*"))
@@ -103,4 +105,4 @@ def test_it_is_a_drop_in_for_a_langchain_agent(saver):
     agent = create_agent(GenericFakeChatModel(messages=iter(["one", "two"])), state_schema=State, checkpointer=saver)
     agent.invoke({"messages": "a"}, on())
     assert texts(agent.invoke({"messages": "b"}, on())) == ["a", "one", "b", "two"]
-    assert "messages" not in saver.get(on())["channel_values"]
+    assert ("messages" not in saver.get(on())["channel_values"]) is DELTAS_ARE_SOUND

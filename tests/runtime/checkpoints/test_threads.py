@@ -11,6 +11,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
 import kit
+from kit.private.langgraph.checkpoints import DELTAS_ARE_SOUND
 from kit.runtime.checkpoints import ThreadConflict
 from kit.runtime.threads import Threads
 from tests.runtime.checkpoints.shapes import State, ask, chain, on, talker, texts
@@ -144,7 +145,7 @@ def test_pruning_and_forking_keep_a_pause_in_a_subgraph_beside_a_finished_node(s
     assert threads.prune(["t"]) == ["t"]
     threads.fork("t", name="fork")
     assert len(threads.history("t")) == 1
-    assert saver.query("SELECT COUNT(*) FROM checkpoints WHERE thread_id = 't'") == [(4,)]
+    assert saver.query("SELECT COUNT(*) FROM checkpoints WHERE thread_id = 't'") == [(4 if DELTAS_ARE_SOUND else 2,)]
     expected = texts(threads.answer("untouched", "no").values)
     for name in ("t", "fork"):
         assert texts(threads.answer(name, "no").values) == texts(threads.get(name).values) == expected
