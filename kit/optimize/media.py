@@ -6,14 +6,14 @@ import io
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import dspy
 import PIL.Image
 from langchain_core.messages import HumanMessage
 from pydantic import BaseModel
 
-Media = dspy.Image | dspy.Audio | dspy.File
+Media: TypeAlias = dspy.Image | dspy.Audio | dspy.File
 
 # Rough figures, of the order that hosted models charge.
 CHARACTERS_A_TOKEN = 4
@@ -78,12 +78,13 @@ def _replaced(value: Any, placeholder: Callable[[Media], str]) -> Any:
         return _DATA_URI.sub(lambda uri: placeholder(_from_uri(uri[0])), value) if ";base64," in value else value
     if item := _as_media(value):
         return placeholder(item)
+    parts: dict[Any, Any]
     if isinstance(value, list | tuple):
         parts = dict(enumerate(value))
     elif isinstance(value, Mapping | dspy.Example):
         parts = dict(value.items())
     elif isinstance(value, BaseModel):
-        parts = vars(value) | (value.model_extra or {})
+        parts = {**vars(value), **(value.model_extra or {})}
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:

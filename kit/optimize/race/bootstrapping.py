@@ -12,7 +12,7 @@ from kit.evaluation.rows import Row
 from kit.evaluation.runner import Runner
 from kit.optimize.race.candidates import Prompt, copy_of, with_prompts
 from kit.optimize.race.coverage import Demo
-from kit.optimize.race.demo_pool import DemoPool
+from kit.optimize.race.demo_pool import DemoPool, lowest_score
 
 BATCH = 6
 FEWEST_PASSES = 6
@@ -117,7 +117,7 @@ def _without_answer(example: dspy.Example, teacher: dspy.Module) -> dspy.Module:
 
 def nothing_passed(runs: Sequence[Row]) -> str:
     failure, count = Counter(_failure(run) for run in runs).most_common(1)[0]
-    best = max(run.score for run in runs)
+    best = max(map(lowest_score, runs))
     note = f"None of the {len(runs)} training runs passed, so no run became a demo. "
     note += f"The commonest failure ({count} of {len(runs)}): {failure.rstrip('.')}. "
     mend = f"The best score was {best:.2g}; if that is a good run, set the threshold to it."
@@ -126,4 +126,4 @@ def nothing_passed(runs: Sequence[Row]) -> str:
 
 def _failure(run: Row) -> str:
     reason = str(run.error or run.feedback or "").strip()
-    return reason.splitlines()[0][:200] if reason else f"the metric gave {run.score:.2g}"
+    return reason.splitlines()[0][:200] if reason else f"the metric gave {lowest_score(run):.2g}"

@@ -25,6 +25,11 @@ PLAIN_LABELLED = 13
 Step = tuple[dict[str, Any], dict[str, Any]]
 
 
+def lowest_score(run: Row) -> float:
+    """A good mean of several scores is not enough: the step behind a failed part would become a demo too."""
+    return min(run.score, getattr(run, "weakest", 1.0))
+
+
 class DemoPool:
     def __init__(
         self, student: dspy.Module, train: Sequence[dspy.Example], threshold: float | None, rng: random.Random
@@ -76,11 +81,11 @@ class DemoPool:
     def _passing(self) -> list[tuple[Demo, Row]]:
         finished = [(row, run) for row, run in self.runs if run.status == "ok"]
         if self._threshold is not None:
-            return [(row, run) for row, run in finished if run.score >= self._threshold]
-        best = max((run.score for _, run in finished), default=0.0)
-        plenty = sum(run.score == best for _, run in finished) >= ENOUGH_AT_THE_BEST
+            return [(row, run) for row, run in finished if lowest_score(run) >= self._threshold]
+        best = max((lowest_score(run) for _, run in finished), default=0.0)
+        plenty = sum(lowest_score(run) == best for _, run in finished) >= ENOUGH_AT_THE_BEST
         bar = best if plenty else NEAR_THE_BEST * best
-        return [(row, run) for row, run in finished if run.score >= bar and run.score > LEAST_PASS]
+        return [(row, run) for row, run in finished if lowest_score(run) >= bar and lowest_score(run) > LEAST_PASS]
 
     def _from_labels(self, name: str, columns: dict[str, str]) -> list[Demo]:
         signature = self.signatures[name]
