@@ -7,6 +7,7 @@ from typing import Any
 
 import dspy
 
+from kit.bridge.program import RunOptions
 from kit.evaluation.runner import Runner
 from kit.optimize.labels import interleave
 from kit.optimize.race.candidates import Candidate, Prompt, with_prompts
@@ -28,7 +29,9 @@ class RacingPolicy:
     """
 
     def __init__(self, student: dspy.Module, metric: Any, *, workers: int | None = None, seed: int = 0) -> None:
-        self._student, self._runner, self._seed = student, Runner(metric, workers=workers), seed
+        # GEPA runs a plain module's rows itself, tools and all, and these rows must match those.
+        self._runner = Runner(metric, workers=workers, options=RunOptions(allow_effects=True))
+        self._student, self._seed = student, seed
 
     def get_seed_eval_batch(self, loader: Any) -> list[Any]:
         self._loader = loader

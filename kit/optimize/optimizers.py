@@ -9,14 +9,11 @@ from typing import Any
 
 import dspy
 
-from kit import context
 from kit.errors import KitError, MissingExtra
 from kit.evaluation.metric import PASS_MARK, Metric, for_optimizer
-from kit.evaluation.runner import Checks
-from kit.models.retries import with_retries
+from kit.evaluation.runner import Checks, task_lm
 from kit.optimize.feedback import NodeGEPA
 from kit.optimize.race import Race
-from kit.optimize.reflection import task_lm
 from kit.optimize.splits import Splits
 
 _TRAINS_WEIGHTS = "trains a model, which a program's file cannot hold"
@@ -95,17 +92,15 @@ def uses_val(optimizer: Any) -> bool:
 
 
 def run(optimizer: Any, student: dspy.Module, splits: Splits) -> Any:
-    if isinstance(optimizer, Race):
-        return optimizer.compile(student, **_options(optimizer, splits))
     if isinstance(optimizer, dspy.SIMBA) and optimizer.bsize > len(splits.train):  # SIMBA would refuse it.
         optimizer = copy.copy(optimizer)
         optimizer.bsize = len(splits.train)
     if isinstance(optimizer, dspy.InferRules):  # It edits signatures in place, and these may be the graph's own.
         for predictor in student.predictors():
             predictor.signature = predictor.signature.with_instructions(predictor.signature.instructions)
-    lm = task_lm() or getattr(optimizer, "prompt_model", None)
+    lm = dspy.settings.lm or getattr(optimizer, "prompt_model", None)
     # A crashed row is a failure like any other; DSPy would give up at the tenth.
-    with dspy.context(max_errors=10**9, lm=lm), context.using(row_gate=_on_the_chosen_model(optimizer)):
+    with dspy.context(max_errors=10**9, lm=lm):
         return optimizer.compile(student, **_options(optimizer, splits))
 
 
@@ -118,18 +113,6 @@ def _options(optimizer: Any, splits: Splits) -> dict[str, Any]:
     if isinstance(optimizer, dspy.BootstrapFewShotWithOptuna):
         options["max_demos"] = optimizer.max_num_samples
     return options
-
-
-def _on_the_chosen_model(optimizer: Any) -> Callable[..., Any]:
-    """A row gate. Optimizers call on a teacher through DSPy's settings, which would not reach every call site."""
-    outer, teacher = context.current(), (getattr(optimizer, "teacher_settings", None) or {}).get("lm")
-
-    def gate(run_row: Callable[[], Any]) -> Any:
-        chosen = dspy.settings.lm
-        with context.using(lm=chosen if outer.lm is not None or chosen is teacher else None):
-            return (outer.row_gate or with_retries)(run_row)
-
-    return gate
 
 
 def planned_rows(optimizer: Any, splits: Splits, predictors: int) -> int | None:

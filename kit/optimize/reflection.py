@@ -43,10 +43,6 @@ def reword(lm: dspy.BaseLM, media: Sequence[Media], **fields: str) -> str:
         return _ask(Reword, fields)
 
 
-def task_lm() -> dspy.BaseLM | None:
-    return context.current().lm or dspy.settings.lm
-
-
 def is_hosted(lm: Any) -> bool:
     """Whether a provider or a server answers, rather than the local model or a test's script."""
     engine = getattr(lm, "engine", None)

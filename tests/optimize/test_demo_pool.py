@@ -3,10 +3,13 @@ import random
 import dspy
 import pytest
 
+import kit
 from kit.errors import KitError
+from kit.evaluation.rows import Row
 from kit.evaluation.runner import Runner
 from kit.optimize.race.bootstrapping import Bootstrapper, nothing_passed
 from kit.optimize.race.demo_pool import DemoPool
+from kit.optimize.race.label_balance import label_shares
 from kit.testing import scripted_lm
 
 
@@ -145,3 +148,23 @@ def test_a_wrong_attempt_in_a_passing_run_is_no_demo():
 
     pool = filled(lambda prompt: solves(prompt) if prompt.inputs["attempt"] == "second" else {"answer": "?"}, Retries())
     assert {demo.example.attempt for demo in pool.worked["guess"]} == {"second"}
+
+
+@pytest.mark.parametrize("threshold", [None, 0.6])
+def test_a_run_with_one_failed_part_is_no_demo_however_good_its_mean(threshold):
+    parts = dict.fromkeys("abcdefghi", exact) | {"steps": lambda example, prediction: number(example) < 2}
+    pool = filled(solves, metric=kit.graders.mean_of(**parts), threshold=threshold)
+    assert {demo.example.question for demo in pool.worked["self"]} == {"item 0", "item 1"}
+    assert {round(run.score, 1) for _, run in pool.runs} == {0.9, 1}
+
+
+def test_a_site_that_makes_its_own_labelled_demos_gets_one_for_each_class():
+    site = dspy.Predict("request -> reply")
+    site.labelled_demo = lambda row: {"request": row.question, "reply": {"tool": number(row) % 5, "arg": row.answer}}
+    site.label_of = lambda demo: str(demo["reply"]["tool"])
+    pool = DemoPool(site, rows(30), None, random.Random(0))
+    assert pool.labels_suffice("self") and pool.label_count("self") == 5
+    assert {demo.example.reply["tool"] for demo in pool.coverage.choose(pool.labelled["self"], 5)} == set(range(5))
+    wrong = [("self", {"request": "item 0"}, {"reply": {"tool": 1}})]
+    shares = label_shares([Row(0, rows(1)[0], prediction=dspy.Prediction(), trace=wrong)], [], pool.site_labels)
+    assert shares["self", "0"] > 1 > shares["self", "1"]

@@ -9,9 +9,8 @@ import pytest
 from dspy import teleprompt
 
 import kit
-from kit import context
 from kit.testing import scripted_lm
-from tests.shapes import State, chain, exact, learner, learner_lm, rows, two_steps
+from tests.shapes import State, chain, exact, learner, rows, two_steps
 
 SPLITS = {"train": rows(6), "val": rows(3, 100), "test": rows(6, 200)}
 
@@ -76,14 +75,3 @@ def test_optimizers_that_would_fail_on_the_way_are_refused_first(lm):
     with dspy.context(lm=None), pytest.raises(kit.KitError, match="reflection_lm"):
         kit.compile(two_steps(), exact, **SPLITS, optimizer="gepa")
     assert not lm.prompts
-
-
-@pytest.mark.parametrize("optimizer", ["race", "bootstrap"])
-def test_a_teacher_takes_its_turn_from_the_model_that_answers_everywhere(optimizer, lm):
-    teacher, seen = learner_lm(name="teacher"), set()
-    graph = chain(
-        ("a", kit.node(dspy.Predict("question -> answer"))), ("b", lambda state: seen.add(context.current().lm.model))
-    )
-    with context.using(lm=lm):
-        kit.compile(graph, exact, **SPLITS, optimizer=optimizer, teacher_lm=teacher)
-    assert seen == {lm.model, "teacher"}

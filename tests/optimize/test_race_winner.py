@@ -89,3 +89,16 @@ def test_which_models_are_hosted():
     assert is_hosted(dspy.LM("openai/gpt-5")) and is_hosted(kit.lm(ChatOpenAI(model="gpt-5", api_key="none")))
     others = [None, kit.lm("local"), scripted_lm(""), kit.lm(scripted_chat_model("")), dspy.utils.DummyLM([])]
     assert not any(map(is_hosted, others))
+
+
+def test_a_plain_modules_tools_run_only_as_declared():
+    sent = []
+
+    class Mails(TwoSteps):
+        def forward(self, question):
+            dspy.Tool(lambda: sent.append(question), name="mail")()
+            return self.second(question=question, topic="")
+
+    with pytest.raises(kit.KitError, match="mail"):
+        tune(imitates, Mails())
+    assert tune(imitates, Mails(), stand_ins={"mail": "Sent."})[1].selection_score == 1 and not sent

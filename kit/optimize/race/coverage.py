@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -44,7 +44,13 @@ def size_of(fields: Any) -> int:
 class Coverage:
     """What the training rows are about, and which demos would stand for the most of them."""
 
-    def __init__(self, train: Sequence[dspy.Example], signatures: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        train: Sequence[dspy.Example],
+        signatures: Sequence[Any],
+        more_tags: Callable[[dspy.Example], tuple[Tag, ...]] = lambda example: (),
+    ) -> None:
+        self._more_tags = more_tags
         self.fields = label_fields([example.labels() for example in train], signatures)
         self.rows = [self.describe(example, index) for index, example in enumerate(train)]
         self.labels = {tag for row in self.rows for tag in row.tags}
@@ -54,7 +60,7 @@ class Coverage:
         self._worth = {term: (count - 1) * math.log(len(train) / rows_with[term[1]]) for term, count in uses.items()}
 
     def describe(self, example: dspy.Example, index: int = -1) -> Demo:
-        tags = tags_of(example, self.fields)
+        tags = tags_of(example, self.fields) + self._more_tags(example)
         text = " ".join(with_placeholders(value, []) for value in example.inputs().values() if isinstance(value, str))
         words = list(islice(dict.fromkeys(re.findall(r"\w+", text.lower())), WORDS_A_ROW))
         return Demo(example, index, tags, tuple((tag, word) for tag in tags or [("", "")] for word in words))

@@ -13,6 +13,7 @@ import dspy
 from kit.evaluation.rows import Row
 from kit.optimize.labels import label_fields, tags_of
 from kit.optimize.race.coverage import Coverage, Demo, shortlist
+from kit.optimize.race.site_labels import SiteLabels
 from kit.values import plain
 
 SHORTLIST = 400  # Rows that are considered as demos, however many there are.
@@ -27,7 +28,7 @@ Step = tuple[dict[str, Any], dict[str, Any]]
 
 def lowest_score(run: Row) -> float:
     """A good mean of several scores is not enough: the step behind a failed part would become a demo too."""
-    return min(run.score, getattr(run, "weakest", 1.0))
+    return min(run.score, run.weakest)
 
 
 class DemoPool:
@@ -36,7 +37,8 @@ class DemoPool:
     ) -> None:
         self.signatures = {name: predictor.signature for name, predictor in student.named_predictors()}
         self.has_own_demos = {name for name, predictor in student.named_predictors() if predictor.demos}
-        self.coverage = Coverage(train, list(self.signatures.values()))
+        self.site_labels = SiteLabels(student)
+        self.coverage = Coverage(train, list(self.signatures.values()), self.site_labels.of_row)
         self.rows = shortlist(rng.sample(self.coverage.rows, len(train)), SHORTLIST)
         self.runs: list[tuple[Demo, Row]] = []
         self.passes: list[tuple[Demo, Row]] = []
@@ -67,6 +69,8 @@ class DemoPool:
         """How many demos it takes to show each value of this predictor's outputs."""
         signature = self.signatures[name]
         demos = self.labelled[name] if self.labels_suffice(name) else self.worked[name]
+        if classes := {tag for demo in demos for tag in self.site_labels.of_demo(name, dict(demo.example.items()))}:
+            return len(classes)
         outputs = [{key: demo.example[key] for key in signature.output_fields if key in demo.example} for demo in demos]
         fields = label_fields(outputs, [signature])
         return max((len({str(output.get(field)) for output in outputs}) for field in fields), default=0)
@@ -88,6 +92,9 @@ class DemoPool:
         return [(row, run) for row, run in finished if lowest_score(run) >= bar and lowest_score(run) > LEAST_PASS]
 
     def _from_labels(self, name: str, columns: dict[str, str]) -> list[Demo]:
+        if (site := self.site_labels.sites.get(name)) is not None:
+            made = ((row, site.labelled_demo(row.example)) for row in self.rows)
+            return [replace(row, example=dspy.Example(demo)) for row, demo in made if demo is not None]
         signature = self.signatures[name]
         demos = []
         for row in self.rows:
@@ -116,7 +123,8 @@ class DemoPool:
         demos = []
         for row, run, (inputs, outputs) in steps:
             branch = ("", " ".join(sorted({called for called, _, _ in run.trace})))
-            tags = tuple(dict.fromkeys((*row.tags, *tags_of(outputs, fields), branch)))
+            labels = self.site_labels.of_demo(name, {**inputs, **outputs}) or tags_of(outputs, fields)
+            tags = tuple(dict.fromkeys((*row.tags, *labels, branch)))
             demos.append(Demo(dspy.Example({"augmented": True, **inputs, **outputs}), row.row, tags, row.terms, True))
         return demos
 

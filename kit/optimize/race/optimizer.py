@@ -9,8 +9,9 @@ from typing import Any
 import dspy
 from dspy.teleprompt import Teleprompter
 
+from kit.bridge.program import RunOptions
 from kit.errors import Halt, KitError, halts_as_errors
-from kit.evaluation.runner import Runner
+from kit.evaluation.runner import Runner, task_lm
 from kit.models.budget import BudgetExceeded
 from kit.optimize.labels import interleave
 from kit.optimize.race.allowance import Allowance
@@ -21,7 +22,7 @@ from kit.optimize.race.history import History
 from kit.optimize.race.instructions import propose_instructions
 from kit.optimize.race.proposals import Proposer
 from kit.optimize.race.selection import Selection
-from kit.optimize.reflection import is_hosted, task_lm
+from kit.optimize.reflection import is_hosted
 from kit.optimize.splits import held_out_count, hold_out, input_key
 from kit.values import digest
 
@@ -41,7 +42,8 @@ class Race(Teleprompter):
     by more than luck.
 
     `threshold` is the least score that makes a run a demo; by default, a score over 0.5 and near the best seen.
-    `teacher_lm` does the bootstrapping. `rows` replaces the default allowance of program runs.
+    `teacher_lm` does the bootstrapping. `rows` replaces the default allowance of program runs. `options`, such as
+    `real_tools`, say how a plain module's rows run; a graph's program has its own.
 
     After `compile`: `history` lists the candidates, `selection_score` is the winner's mean on the validation rows that
     it ran (optimistic, because it was chosen on them), `notes` are sentences for the user, and `stopped` is the
@@ -58,6 +60,7 @@ class Race(Teleprompter):
         teacher_lm: dspy.BaseLM | None = None,
         reflection_lm: dspy.BaseLM | None = None,
         rows: int | None = None,
+        **options: Any,
     ) -> None:
         if threshold is not None and not 0 < threshold <= 1:
             raise KitError(f"threshold must be above 0 and at most 1, like the metric's scores, not {threshold}.")
@@ -65,6 +68,7 @@ class Race(Teleprompter):
             raise KitError(f"rows must be {FEWEST_ROWS} or more, to bootstrap and then compare demos, not {rows}.")
         self.metric, self.seed, self.workers, self.threshold = metric, seed, workers, threshold
         self.teacher_lm, self.reflection_lm, self.rows = teacher_lm, reflection_lm, rows
+        self.options = RunOptions(**options)
         self.history = History()
         self.selection_score: float | None = None
         self.notes: list[str] = []
@@ -116,7 +120,7 @@ class Race(Teleprompter):
         val: Sequence[dspy.Example],
         rng: random.Random,
     ) -> Selection:
-        runner = Runner(self.metric, workers=self.workers)
+        runner = Runner(self.metric, workers=self.workers, options=self.options)
         planned = self.planned_rows(len(train), len(val))
         writer = self._writer()
         pool = DemoPool(student, train, self.threshold, rng)

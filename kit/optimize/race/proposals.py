@@ -98,7 +98,9 @@ class Proposer:
         raced = (
             row for each in candidates if any(prompt.demos for prompt in each.prompts.values()) for row in each.rows
         )
-        self._shares = label_shares([*(run for _, run in self._pool.runs), *raced], self._pool.coverage.fields)
+        self._shares = label_shares(
+            [*(run for _, run in self._pool.runs), *raced], self._pool.coverage.fields, self._pool.site_labels
+        )
 
     def _alternatives(
         self, name: str, ranked: Sequence[Candidate], model: ScoreModel, missed: Sequence[Demo]
