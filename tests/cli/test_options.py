@@ -101,7 +101,8 @@ def test_a_model_setting_that_would_change_nothing_is_refused(command, app, flag
 
 
 def test_a_script_that_exits_is_no_success(command, app):
-    code, result, _ = command(f"eval {app('raise SystemExit(0)')} --json")
+    script = app("import sys\ntask.test = lambda: sys.exit(0)")
+    code, result, _ = command(f"eval {script} --json")
     assert code == 1 and "sys.exit(0)" in result["error"]
 
 

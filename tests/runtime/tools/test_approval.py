@@ -3,6 +3,7 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import dspy
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
+from packaging.version import Version
 
 import kit
 from kit.runtime.tools import FromContext
@@ -40,7 +42,8 @@ def test_each_call_is_approved_edited_or_rejected_on_its_own(host, send, sent):
 def test_parallel_calls_get_their_own_answers_and_siblings_run_once(host, send, sent):
     looks = []
 
-    @kit.tool
+    # Before 1.2.16, LangGraph itself runs a subgraph's finished tasks again on resuming. Only `once` holds there.
+    @kit.tool(once=Version(version("langgraph")) < Version("1.2.16"))
     def look() -> str:
         time.sleep(0.03)
         looks.append(1)
