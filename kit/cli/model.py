@@ -9,7 +9,7 @@ from kit.evaluation.task import Task
 
 
 def use_model(args: argparse.Namespace, task: Task) -> None:
-    """`--lm`, or else the task's, answers at every call site. DSPy's default, which judges, stays the task's own."""
+    """`--lm` answers at every call site. DSPy's default, which judges, stays the task's own."""
     import dspy
 
     from kit.models.factory import lm
@@ -18,7 +18,7 @@ def use_model(args: argparse.Namespace, task: Task) -> None:
     own = task.lm or dspy.settings.lm  # A script that configures DSPy itself has chosen its model.
     model = lm(args.lm or own or "local", **settings)
     dspy.configure(lm=lm(own) if args.lm and own else model)
-    if args.lm or task.lm:
+    if args.lm:
         context.enter(lm=model)
     elif settings:
         _refuse_chat_models(task, " and ".join(f"--{name.replace('_', '-')}" for name in settings))

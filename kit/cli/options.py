@@ -14,7 +14,7 @@ from kit.evaluation.task import Task
 from kit.sources import split_target
 
 if TYPE_CHECKING:
-    from kit.bridge.program import GraphProgram
+    from kit.evaluation.program import GraphProgram
     from kit.models.budget import Budget
     from kit.temporal import Fleet
 
@@ -153,7 +153,7 @@ def task_name(args: argparse.Namespace) -> str:
 
 def program(args: argparse.Namespace, loaded: Task) -> "GraphProgram":
     """The task's graph as a program, with the prompts of `--program` if given."""
-    from kit.bridge.program import as_program
+    from kit.evaluation.program import as_program
 
     untuned = as_program(loaded.graph, **loaded.options)
     return untuned.load(args.program) if args.program else untuned

@@ -79,7 +79,7 @@ def open_threads(args: argparse.Namespace, task: "Task") -> "Threads":
     from kit.runtime.threads import Threads, text_fields
 
     program = options.program(args, task)
-    graph = program.graph if args.program or program.slots else program.source
+    graph = program.graph if args.program or program.sites else program.source
     graph = task.graph if isinstance(task.graph, Pregel) and not args.program else graph
     args.runs_tuned = "kit_program" in (graph.config or {}).get("metadata", {})
     context = settings(args.context, text_fields(graph.context_schema)) or task.context

@@ -20,8 +20,8 @@ Split = Iterable["dspy.Example"] | Callable[[], Iterable["dspy.Example"]] | None
 class Task:
     """A graph with its metric and data. A split may be a function, so that a command reads only those it needs.
 
-    `lm` is anything that `kit.lm` takes, and answers at every call site. `optimizer` is anything that `kit.compile`
-    takes, and `checks` is as for `kit.evaluate`. The rest are options of `GraphProgram`.
+    `lm`, anything that `kit.lm` takes, becomes DSPy's default. `optimizer` is anything that `kit.compile` takes, and
+    `checks` is as for `kit.evaluate`. The rest are options of `GraphProgram`.
     """
 
     graph: Any

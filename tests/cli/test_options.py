@@ -96,7 +96,8 @@ def test_the_named_model_answers_at_a_langchain_call_site_and_the_judge_stays(co
 
 @pytest.mark.parametrize("flag", ["--temperature 0.5", "--price 1 2"])
 def test_a_model_setting_that_would_change_nothing_is_refused(command, app, flag):
-    code, _, err = command(f"eval {app()} {flag}")
+    script = app("task.lm = scripted_lm('unused')")
+    code, _, err = command(f"eval {script} {flag}")
     assert code == 1 and f"{flag.split()[0]} cannot change the LangChain model" in err
 
 
