@@ -126,14 +126,14 @@ def test_a_gain_on_one_row_in_twenty_is_not_taken_for_a_tie():
 
 def test_the_same_program_whatever_the_workers_or_the_cache():
     lm = scripted_lm(erratic, cache=True)
-    first, cold = tune(lm, TwoSteps(), workers=1, rows=80)
+    first, cold = tune(lm, TwoSteps(), workers=1, rows=100)
     paid = len(lm.prompts)
-    again, warm = tune(lm, TwoSteps(), workers=8, rows=80)
+    again, warm = tune(lm, TwoSteps(), workers=8, rows=100)
     assert len(lm.prompts) == paid
-    uncached, _ = tune(erratic, TwoSteps(), workers=3, rows=80)
+    uncached, _ = tune(erratic, TwoSteps(), workers=3, rows=100)
     assert prompts_of(first) == prompts_of(again) == prompts_of(uncached)
     assert cold.history == warm.history
-    assert paid <= 2 * 80 * 1.2
+    assert paid <= 2 * 100 * 1.2
     assert any(entry.name.split()[-1] != "uncompiled" and ": " in entry.name for entry in cold.history)
 
 

@@ -15,14 +15,15 @@ from kit.optimize.race.demo_pool import DemoPool
 from kit.values import digest
 
 BARE_PROMPT = 500  # Characters of a prompt besides its instructions, demos and inputs.
+OVERRUN = 0.3  # For a check that is still open when the allowance is spent.
 LEAST_CHARGE = 0.5  # For a row whose calls were all made before, in case the model's cache is off.
 
 
 class Allowance:
     """Calls and prompt length are counted apart, and the first to run out ends the race."""
 
-    def __init__(self, rows: int, student: dspy.Module, pool: DemoPool) -> None:
-        self.rows = rows
+    def __init__(self, rows: int, student: dspy.Module, pool: DemoPool, *, strict: bool) -> None:
+        self.rows, self.overrun = rows, 0 if strict else OVERRUN * rows
         self._own = {
             name: (len(predictor.signature.instructions), sum(map(size_of, predictor.demos)))
             for name, predictor in student.named_predictors()

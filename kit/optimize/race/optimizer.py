@@ -13,6 +13,7 @@ from kit.bridge.program import RunOptions
 from kit.errors import Halt, KitError, halts_as_errors
 from kit.evaluation.runner import Runner, task_lm
 from kit.models.budget import BudgetExceeded
+from kit.models.retries import supervised
 from kit.optimize.labels import interleave
 from kit.optimize.race.allowance import Allowance
 from kit.optimize.race.bootstrapping import Bootstrapper, nothing_passed
@@ -98,7 +99,7 @@ class Race(Teleprompter):
         rng = random.Random(self.seed)
         train, val = self._kept_apart(_checked("trainset", trainset), _checked("valset", valset or ()))
         selection = winner = None
-        with halts_as_errors():
+        with halts_as_errors(), supervised():  # As one run, which a batch whose prompts all overflow does not stop.
             try:
                 selection = self._prepare(student, teacher, train, val, rng)
                 winner = selection.run()
@@ -134,7 +135,8 @@ class Race(Teleprompter):
         wordings = propose_instructions(student, pool, writer, self.notes) if writer else []
         val = list({digest(example.inputs()): example for example in val}.values())  # A copy is no new evidence.
         rows = interleave(map(pool.coverage.describe, rng.sample(val, len(val))), lambda row: row.tags)
-        return Selection(student, rows, runner, Proposer(pool, wordings, rng), Allowance(planned, student, pool))
+        allowance = Allowance(planned, student, pool, strict=self.rows is not None)
+        return Selection(student, rows, runner, Proposer(pool, wordings, rng), allowance)
 
     def _conclude(self, student: dspy.Module, selection: Selection | None, winner: Candidate | None) -> dspy.Module:
         if self.stopped:

@@ -23,7 +23,6 @@ CHEAPER = 0.8
 EARLIEST_FINISH = 0.7
 FIRST_CHECK = 0.3
 LAST_ENTRY = 0.2  # With less left, a newcomer could not prove itself.
-OVERRUN = 0.3  # For a check that is still open when the allowance is spent.
 
 
 class Selection:
@@ -131,7 +130,7 @@ class Selection:
         self._round += 1
         if not other.rows:
             self._advance(other)
-        floor -= OVERRUN * self._allowance.rows
+        floor -= self._allowance.overrun
         while not is_settled(one.all_gaps_to(other)) and self._allowance.left > floor:
             behind = min(one, other, key=lambda candidate: len(candidate.rows))
             if len(behind.rows) < len(self._rows):
