@@ -235,12 +235,17 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(request := Received(provider, self.path, body, time.monotonic()))
             error = server.refuse(request)
+        streams = body.get("stream") or "stream" in self.path.rpartition("/")[2].lower()
+        if error and (error.status, provider, streams) == (200, "openai", True):
+            choices = [{"delta": choice["message"], **choice} for choice in error.body.get("choices", ())]
+            content, kind = _events([{**error.body, "choices": choices}])
+            self._send(200, content + b"data: [DONE]\n\n", kind, {})
+            return
         if error:
             self._send(error.status, json.dumps(error.body).encode(), "application/json", error.headers)
             return
         time.sleep(server.delay)
         text, calls = split_reply(prompt := request.prompt, server.script.answer(prompt))
-        streams = body.get("stream") or "stream" in self.path.rpartition("/")[2].lower()
         reply = write(request, text, calls, server.usage, streams)
         self._send(200, *(reply if streams else (json.dumps(reply).encode(), "application/json")), {})
 

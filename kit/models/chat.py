@@ -17,7 +17,7 @@ from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel, ConfigDict, Field
 
-from kit.models.failures import ModelSetupError
+from kit.models.failures import ModelSetupError, error_inside
 from kit.models.identity import at_work, fingerprint, identity
 from kit.models.prices import Price
 from kit.models.settings import as_sent, seed_for, stated_price_of, with_settings
@@ -226,7 +226,9 @@ def _chunks(event: Any, reply: Any) -> Iterator[ChatGenerationChunk]:
     if event.type == "delta" and event.delta.type == "text":
         yield ChatGenerationChunk(message=AIMessageChunk(event.delta.text))
     elif event.type == "end":
-        yield _chunk(reply.response(), with_text=False)
+        if error := error_inside(response := reply.response(), from_a_server=not event.finish_reason):
+            raise lm15.ServerError(str(error))
+        yield _chunk(response, with_text=False)
 
 
 def _chunk(response: lm15.Response, with_text: bool) -> ChatGenerationChunk:

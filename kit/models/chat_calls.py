@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import dspy
 from langchain_core.caches import BaseCache
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.globals import get_llm_cache
 from langchain_core.language_models.chat_models import BaseChatModel
 from langchain_core.messages import (
@@ -58,6 +59,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         self._entry = ChatExchange.open_entry(lambda: [self.model, fingerprint(self._content())])
         sample = self._cache(model, here.trial)
         if isinstance(model, DspyChatModel):
+            self.managed = True  # DSPy's retries do not cover a stream that is read from its engine.
             self.options = model.seeded(options, cached=bool(self.key), sample=sample)
         elif here.trial:
             self._start_afresh(here.trial)
@@ -172,6 +174,23 @@ def _chat_message(message: BaseMessage) -> dict[str, Any]:
         return {"role": message.type, "content": plain(message.content)}
 
 
+class _Tokens(BaseCallbackHandler):
+    run_inline, seen = True, False
+
+    def on_llm_new_token(self, *args: Any, **kwargs: Any) -> None:
+        self.seen = True
+
+    on_stream_event = on_llm_new_token
+
+
+def _silence(exchange: ChatExchange, run_manager: Any) -> Callable[[], bool]:
+    """Tells whether no token has gone out. One that has cannot be taken back, so its request is not sent again."""
+    tokens = _Tokens()
+    if exchange.managed and run_manager and run_manager.handlers:
+        run_manager.handlers = [*run_manager.handlers, tokens]
+    return lambda: not tokens.seen
+
+
 def _run(generate: Any, model: Any, messages: Any, stop: Any = None, run_manager: Any = None, **options: Any) -> Any:
     if gateway.being_sent():
         return generate(model, messages, stop, run_manager, **options)
@@ -184,7 +203,7 @@ def _run(generate: Any, model: Any, messages: Any, stop: Any = None, run_manager
         nonlocal sent
         sent = True
         with exchange.working():
-            return sending.send(exchange, request)
+            return sending.send(exchange, request, _silence(exchange, run_manager))
 
     result = gateway.run(exchange, send)
     if not sent:
@@ -208,7 +227,7 @@ async def _arun(
         nonlocal sent
         sent = True
         with exchange.working():
-            return await sending.asend(exchange, request)
+            return await sending.asend(exchange, request, _silence(exchange, run_manager))
 
     result = await gateway.arun(exchange, send)
     if not sent:

@@ -88,7 +88,12 @@ def _receiving(exchange: ChatExchange) -> Iterator[list[ChatGenerationChunk]]:
         result = exchange.count(generate_from_stream(iter(chunks))) if chunks else None
     with exchange.sending():
         calls.check_complete(exchange.chat_model, chunks)
-        exchange.checked(result or ChatResult(generations=[]))
+        is_blank = not any(c.text or finish_reasons(c) or getattr(c.message, "tool_call_chunks", None) for c in chunks)
+        exchange.checked(ChatResult(generations=[]) if is_blank or not result else result)
     # Most models accept a stream that simply stops. Cached, such a stump would be served for ever.
-    if result and any(finish_reasons(c) or getattr(c.message, "chunk_position", None) == "last" for c in chunks):
+    if (
+        result
+        and not is_blank
+        and any(finish_reasons(c) or getattr(c.message, "chunk_position", None) == "last" for c in chunks)
+    ):
         exchange.remember(result)

@@ -10,6 +10,7 @@ from dspy import lm15
 
 from kit import context
 from kit.models import cache, failures, gateway, sending
+from kit.models.failures import error_inside
 from kit.models.identity import at_work, fingerprint, identity
 from kit.models.prices import Price, cost, input_share
 from kit.models.settings import as_sent, is_sampled, price_of, redirect, seed_for, stated_price_of
@@ -106,18 +107,6 @@ def _parameters(tool: Any) -> Any:
     return getattr(tool, "parameters", tool)
 
 
-def error_inside(response: lm15.Response) -> Any:
-    """What went wrong, if a server answered 200 and still gave no reply."""
-    body: Any = response.provider_data or {}
-    choice = (body.get("choices") or [{}])[0]
-    if error := body.get("error") or choice.get("error"):
-        return error
-    unmapped = [note.get("type") for note in body.get("_lm15_unmapped", ()) if "finish_reason" in note.get("path", "")]
-    if "error" in (response.finish_reason, choice.get("finish_reason"), *unmapped) or body.get("status") == "failed":
-        return 'The reply ended with the finish reason "error".'
-    return "The response holds no reply." if "choices" in body and not body["choices"] else None
-
-
 def _run(prepared: Prepared, execute: Callable[[Any], CallResult]) -> CallResult:
     if gateway.being_sent():
         return execute(prepared.uncached())
@@ -182,7 +171,8 @@ def _checked(one: Try) -> Iterator[None]:
     """Raise what DSPy would take for a reply, and name rightly what it would misjudge."""
     try:
         yield
-        if error := next(filter(None, map(error_inside, one.result.responses)), None):
+        from_a_server = isinstance(engine_of(one.lm), str)
+        if error := next(filter(None, (error_inside(each, from_a_server) for each in one.result.responses)), None):
             one.forget()
             code = error.get("code") if isinstance(error, dict) else None
             raise lm15.ProviderError(str(error), provider_code=code and str(code))

@@ -151,6 +151,19 @@ def _by_status(status: int | None, by_class: Cause | None) -> Cause | None:
     return "content" if status == 413 else "fatal" if by_class == "fatal" else "invalid"
 
 
+def error_inside(response: lm15.Response, from_a_server: bool = False) -> Any:
+    """What went wrong, if a server answered 200 and still gave no reply."""
+    body: Any = response.provider_data or {}
+    choice = (body.get("choices") or [{}])[0]
+    if error := body.get("error") or choice.get("error"):
+        return error
+    unmapped = [note.get("type") for note in body.get("_lm15_unmapped", ()) if "finish_reason" in note.get("path", "")]
+    if "error" in (response.finish_reason, choice.get("finish_reason"), *unmapped) or body.get("status") == "failed":
+        return 'The reply ended with the finish reason "error".'
+    is_blank = from_a_server and not body and response.text == "" and response.usage.output_tokens is None
+    return "The response holds no reply." if is_blank or body.get("choices") == [] else None
+
+
 def retry_after(error: BaseException) -> float | None:
     """The seconds that the provider asked to be left alone for."""
     for link in _chain(error):

@@ -25,17 +25,11 @@ class Tries:
         self._backoff = here.attempt.backoff if here.attempt else _BACKOFF
         self._pace = pace_of(exchange.endpoint) if here.supervision else None
         self._replies_seen = self._failures = self._refusals = 0
-        self._has_turn = False
 
     def until_turn(self) -> float:
-        now = time.monotonic()
-        if not self._pace or (self._has_turn and self._pace.paused_until <= now):
-            return 0.0
-        self._has_turn = True
-        return self._pace.take_turn(now)
+        return self._pace.take_turn(time.monotonic()) if self._pace else 0.0
 
     def admit(self) -> None:
-        self._has_turn = False
         if self._budgets:
             admit(self._budgets, self._exchange.model, self._exchange.price)
 

@@ -16,6 +16,9 @@ _TAGGED = re.compile(r"^<(\w+)>\n(.*?)\n</\1>$", re.MULTILINE | re.DOTALL)
 _HEADED = re.compile(r"^\[\[ ## (\w+) ## \]\]\n(.*?)(?=\n\n\[\[ ## |\Z)", re.MULTILINE | re.DOTALL)
 _REMINDER = re.compile(r"(?:^|\n\n)(?:Output format \(replace placeholders\):|Respond with (?:a JSON|the corresp))")
 _ITEM = re.compile(r"<item>\n(.*?)\n</item>", re.DOTALL)
+_OBSERVATION = re.compile(
+    r"(\[\[ ## |<)observation_\d+(?: ## \]\]|>)\n(.*?)(?=\n\n\[\[|\n</obs|\n\nRespond|\Z)", re.DOTALL
+)
 _OBJECTIVE = "In adhering to this structure, your objective is: "
 _TEXT_TYPES = ("str", "Union[str, NoneType]", "Literal[")
 _NO_THOUGHT = "Answer directly."
@@ -86,6 +89,9 @@ class Prompt:
     @property
     def tool_results(self) -> list[str]:
         """What the tools called so far returned, in order."""
+        if "trajectory" in self._header.inputs:
+            observations = [text for _, text in _OBSERVATION.findall(_text_of(self.messages[-1]))]
+            return [text for text in observations if text != "Completed."]
         results = []
         for message in self.messages:
             if message["role"] == "tool":
@@ -118,7 +124,10 @@ class Prompt:
         if isinstance(reply, str):
             return reply
         asked = self._header.outputs
-        given = {"plan": reply.get("reasoning", _NO_THOUGHT), "next_thought": _NO_THOUGHT, **reply} if asked else reply
+        thought = reply.get("reasoning", _NO_THOUGHT)
+        given = {"plan": thought, "reasoning": thought, "next_thought": _NO_THOUGHT, **reply} if asked else reply
+        if "trajectory" in self._header.inputs and reply.get("tool_calls"):
+            given = {**_as_next_step(reply["tool_calls"][0]), **given}
         fields = to_jsonable_python({name: given[name] for name in asked or given if name in given})
         if isinstance(fields.get("tool_calls"), list) and asked.get("tool_calls") == "ToolCalls":
             fields["tool_calls"] = {"tool_calls": fields["tool_calls"]}
@@ -129,6 +138,13 @@ class Prompt:
             return "".join(f"[[ ## {name} ## ]]\n{text}\n\n" for name, text in texts.items()) + "[[ ## completed ## ]]"
         tags = (f"<{name}>\n{texts[name]}\n</{name}>" if name in texts else f"<{name} />" for name in fields)
         return "\n\n".join(tags) or "No fields were scripted."
+
+
+def _as_next_step(call: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool call for the ReAct of DSPy 3.4, which finishes first and is then asked for its outputs."""
+    if call["name"] == "submit":
+        return {**call["args"], "next_tool_name": "finish", "next_tool_args": {}}
+    return {"next_tool_name": call["name"], "next_tool_args": call.get("args", {})}
 
 
 def _decode(text: str, annotation: str) -> Any:

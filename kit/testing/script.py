@@ -50,4 +50,4 @@ def count_tokens(text: str) -> int:
 
 
 def split_tokens(text: str) -> list[str]:
-    return re.findall(r"\s*\S+|\s+", text) or [""]
+    return re.findall(r"\s*\]\]\n|\s*\S+|\s+", text) or [""]

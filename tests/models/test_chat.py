@@ -8,6 +8,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from pydantic import BaseModel
 
 import kit
@@ -16,7 +17,7 @@ from kit.models.factory import chat_model
 from kit.models.meter import meter
 from kit.models.replay import replayable
 from kit.testing import scripted_lm
-from tests.providers import MODELS, PROVIDERS, Providers
+from tests.providers import MODELS, PROVIDERS, Error, Providers
 
 
 class City(BaseModel):
@@ -144,3 +145,33 @@ def test_another_model_answers_dspy_calls_with_its_own_settings():
     assert [(body["model"], body["temperature"]) for body in replaced] == [("small", 0.5)] * 3 + [("small", 1.0)]
     assert replaced[0]["top_p"] == 0.25 and "max_tokens" not in replaced[0]
     assert last["model"] == MODELS["anthropic"] and list(reading.usage.by_model) == ["openai/small"]
+
+
+def test_any_conversation_that_langchain_holds_can_be_sent(server):
+    call = {"name": "add", "args": {"b": 1}, "id": "1"}
+    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+    image = {"type": "image", "base64": "aGk=", "mime_type": "image/png"}
+    conversation = [
+        SystemMessage([{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]),
+        HumanMessage([{"type": "text", "text": "Look."}, image], name="ann"),
+        AIMessage([thinking, {"type": "tool_use", "id": "1", "name": "add", "input": {"b": 1}}], tool_calls=[call]),
+        ToolMessage("", tool_call_id="1", name="add"),
+        AIMessage(""),
+        SystemMessage("Now answer."),
+        HumanMessage("Well?"),
+    ]
+    chat_model(server.lm("openai")).invoke(conversation)
+    sent = server.requests[0].body["messages"]
+    assert sent[1]["content"][1]["image_url"]["url"] == "data:image/png;base64,aGk="
+    assert [call["id"] for call in sent[2]["tool_calls"]] == [sent[3]["tool_call_id"]] and sent[-1][
+        "content"
+    ] == "Well?"
+
+
+def test_signed_reasoning_goes_back_with_the_results_of_its_calls(server):
+    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "signed"}
+    use = {"type": "tool_use", "id": "t1", "name": "add", "input": {"b": 2}}
+    reply = {"id": "m", "model": "m", "role": "assistant", "content": [thinking, use], "stop_reason": "tool_use"}
+    server.fail(Error("row", 200, reply), times=1)
+    assert create_agent(chat_model(server.lm("anthropic")), [add]).invoke({"messages": "?"})["messages"][-1].text
+    assert server.requests[1].body["messages"][1]["content"] == [thinking, use]

@@ -6,8 +6,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from types import SimpleNamespace
 from typing import Literal
 from unittest import mock
@@ -15,12 +18,18 @@ from unittest import mock
 import dspy
 import pydantic
 import pytest
+from dspy import lm15
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from langchain.agents import create_agent
+from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 
 import kit
+from kit import context
+from kit.context import RunningRow
+from kit.models.factory import chat_model
 from kit.models.failures import classify
-from kit.models.local import grammar, prefixes, weights
+from kit.models.local import grammar, prefixes, tools, weights
 from kit.models.local.decoding import Reply
 from kit.models.local.runtime import runtime_for
 from kit.models.meter import meter
@@ -240,3 +249,62 @@ def test_the_default_model_learns_from_demos():
     capital.demos = [{"country": "Spain", "capital": "Madrid"}, {"country": "Peru", "capital": "Lima"}]
     with dspy.context(lm=kit.lm("local")):
         assert [capital(country=name).capital for name in ("France", "Japan")] == ["Paris", "Tokyo"]
+
+
+def book(when: Literal["noon", "night"], guests: int, note: str | None = None) -> str:
+    """Book a table."""
+    return "Booked."
+
+
+def opening_hours() -> str:
+    """Say when we are open."""
+    return "Always."
+
+
+class Outcome(pydantic.BaseModel):
+    size: Size
+    done: bool
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("strategy", [None, ToolStrategy, ProviderStrategy])
+def test_even_a_babbling_agent_makes_valid_calls_and_ends(babbler, strategy, seed):
+    model = chat_model(babbler, temperature=1.5, seed=seed)
+    agent = create_agent(model, [book, opening_hours], response_format=strategy and strategy(Outcome))
+    state = agent.invoke({"messages": "A table, please."}, {"recursion_limit": 16})
+    calls = [call for message in state["messages"] if message.type == "ai" for call in message.tool_calls]
+    assert calls and all(message.status == "success" for message in state["messages"] if message.type == "tool")
+    for call in calls:
+        assert call["name"] != "book" or list(call["args"]) in (["when", "guests"], ["when", "guests", "note"])
+    assert isinstance(state["structured_response"], Outcome) if strategy else not state["messages"][-1].tool_calls
+
+
+def test_a_large_model_is_free_to_answer_without_a_tool(babbler, monkeypatch):
+    model = chat_model(babbler).bind_tools([book])
+    assert model.invoke("Hello!").tool_calls
+    monkeypatch.setattr(runtime_for(babbler.engine.source, babbler.engine.context), "_small", False)
+    assert not model.invoke("Hello!").tool_calls
+
+
+def test_earlier_calls_are_shown_as_the_model_must_write_them():
+    call = lm15.ToolCallPart("1", "book", {"when": "noon", "guests": 2})
+    turns = (lm15.Message.user("Lunch?"), lm15.Message.assistant([call]), lm15.Message.tool("1", "Booked."))
+    tool = lm15.FunctionTool("book", "Book a\ntable.", {"type": "object", "properties": {"when": {}, "guests": {}}})
+    assert [message["content"] for message in tools.as_text(lm15.Request("m", turns, "Be brief.", (tool,)))] == [
+        "Be brief.\nTools:\nbook(when, guests): Book a table.",
+        "Lunch?",
+        '{"tool": "book", "args": {"when": "noon", "guests": 2}}',
+        "book returned Booked.",
+    ]
+
+
+def test_time_in_the_queue_is_not_the_rows_time(babbler):
+    babbler("Load it.")
+    with runtime_for(babbler.engine.source, babbler.engine.context)._turn, context.using(row=(row := RunningRow())):
+        waiter = threading.Thread(target=copy_context().run, args=[babbler, "hi"])
+        waiter.start()
+        deadline = time.monotonic() + 10
+        while row.waited < 0.2 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        assert row.waited >= 0.2
+    waiter.join()

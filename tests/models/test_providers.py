@@ -1,11 +1,13 @@
 """Each provider's errors, through its real client in both libraries."""
 
+import asyncio
 import time
 from contextlib import suppress
 from dataclasses import replace
 from email.utils import formatdate
 from importlib.metadata import version
 
+import anyio
 import dspy
 import pytest
 
@@ -37,11 +39,20 @@ def client(server, provider, library, **settings):
     if library == "dspy":
         lm = server.lm(provider, **settings)
         return lambda question: lm(question)[0]
-    chat = server.chat(provider, **settings)
+    if library == "dspy stream":
+        lm = server.lm(provider, **settings)
+
+        async def read(question):
+            sender, receiver = anyio.create_memory_object_stream(100)
+            with sender, receiver, dspy.context(send_stream=sender):
+                return (await lm.acall(question))[0]
+
+        return lambda question: asyncio.run(read(question))
+    chat = chat_model(server.lm(provider)) if library == "chat_model stream" else server.chat(provider, **settings)
     if library == "wrapped":
         lm = kit.lm(chat)
         return lambda question: lm(question)[0]
-    if library == "stream":
+    if library.endswith("stream"):
         return lambda question: "".join(chunk.text for chunk in chat.stream(question))
     return lambda question: chat.invoke(question).text
 
@@ -75,8 +86,7 @@ CASES = [
     for provider, errors in ERRORS.items()
     for name, error in errors.items()
     for library in ("dspy", "langchain", "wrapped", "stream")
-    if not (library == "stream" and error.status == 200)
-]
+] + [("openai", name, library) for name in ERRORS["openai"] for library in ("dspy stream", "chat_model stream")]
 
 
 @pytest.mark.parametrize(("provider", "name", "library"), CASES)

@@ -40,7 +40,9 @@ def test_a_models_format_is_its_own_and_the_users_adapter_wins():
     ask(question="?", lm=small), ask(question="?", lm=large)
     with dspy.context(adapter=dspy.XMLAdapter()):
         ask(question="?", lm=small)
-    assert ["<question>" in prompt.text for prompt in (*small.prompts, *large.prompts)] == [False, True, True]
+    prompts = (*small.prompts, *large.prompts)
+    assert [prompt.text.endswith("question: ?") for prompt in prompts] == [True, False, False]
+    assert "<question>" in prompts[1].text
 
 
 def test_refine_keeps_the_models_format_when_it_adds_a_hint():

@@ -39,13 +39,15 @@ class Reply:
         reused = inputs - self._first["timings"]["prompt_n"]
         return lm15.Usage(input_tokens=inputs, output_tokens=self._generated, cache_read_tokens=reused)
 
-    def write_text(self, stop: list[str]) -> Iterator[str]:
-        for piece in self._generate(self.max_tokens, stop=stop):
+    def write_text(self, stop: list[str], no_json: bool = False) -> Iterator[str]:
+        constraints = {"grammar": grammar.PROSE} if no_json else {}
+        for piece in self._generate(self.max_tokens, stop=stop, **constraints):
             yield self.add(piece)
 
     def would_begin_with(self, start: str) -> bool:
         """Whether the model, left free, would write this next."""
-        return "".join(self._generate(1)).lstrip().startswith(start)
+        token, self.cut_short = "".join(self._generate(1)), False
+        return token.lstrip().startswith(start)
 
     def write_json(self, schema: Schema) -> Iterator[str]:
         definitions, fields = schema.get("$defs", {}), list(schema.get("properties", {}).items())

@@ -6,6 +6,8 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+PROSE = r"root ::= [^{`\x00-\x20] [^\x00]*"
+
 _ANNOTATIONS = {"title", "description", "default", "desc", "prefix", "__dspy_field_type"}
 _CHARACTER = r'[^"\\\x7F\x00-\x1F] | "\\" ["\\nrt]'
 _SHORT_STRING, _SHORT_LIST, _SHORT_NUMBER = 60, 3, 10**15

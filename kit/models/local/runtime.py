@@ -20,6 +20,7 @@ from kit.values import digest
 
 DEFAULT_MAX_TOKENS = 256
 
+_SMALL_BYTES = 10**9  # A model this small is helped to call tools.
 _MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
 _loaded: dict[tuple[int, str, int], "Runtime"] = {}
 _loading = threading.Lock()
@@ -50,6 +51,7 @@ class Runtime:
             raise ModelSetupError(f"Cannot write in {parent}: {error}. Set KIT_CACHE_DIR to another place.") from error
         self.server = Server(file, context, folder)
         self._prefixes = Prefixes(self.server, folder)
+        self._small = file.stat().st_size < _SMALL_BYTES
         self._turn = threading.Lock()
         self._defuse = lru_cache(maxsize=1024)(self._defused)
 
@@ -64,8 +66,10 @@ class Runtime:
             reply = Reply(self.server, prompt, _sampling(config, prompt), config.max_tokens or DEFAULT_MAX_TOKENS)
             schema = config.response_format and config.response_format.get("schema", {"type": "object"})
             yield lm15.StreamStartEvent(model=request.model)
-            answer = reply.write_json(schema) if schema else reply.write_text(list(config.stop))
-            for piece in chain(tools.write_call(reply, request), answer):
+            answer = (
+                reply.write_json(schema) if schema else reply.write_text(list(config.stop), no_json=bool(request.tools))
+            )
+            for piece in chain(tools.write_call(reply, request, self._small), answer):
                 if abandoned.is_set():
                     return
                 if isinstance(piece, lm15.ToolCallDelta):
@@ -79,7 +83,7 @@ class Runtime:
 
     def _render(self, request: lm15.Request) -> tuple[str, str]:
         """The prompt in the model's chat template, and the part of it before the last message."""
-        messages = tools.as_text(request)
+        messages = tools.as_text(request, self._small)
         for message in messages:
             message["content"] = _MARKER.sub(lambda marker: self._defuse(marker[0]), message["content"])
         prompt = self.server.post("/apply-template", {"messages": messages})["prompt"]

@@ -11,13 +11,14 @@ from kit.values import digest
 
 # A small model that has read a result tends to go on calling, and would never answer.
 _MOST_CALLS_A_TURN = 4
+_HOW_TO_CALL = 'To call one, reply with only {"tool": "NAME", "args": {...}}. If none is needed, answer in words.'
 
 
-def as_text(request: lm15.Request) -> list[dict[str, str]]:
+def as_text(request: lm15.Request, small: bool = True) -> list[dict[str, str]]:
     """Plain turns: the tools listed first, earlier calls as the model must write them, and results as the user's."""
     system = [request.system if isinstance(request.system, str) else _text(request.system or ())]
     if request.tools:
-        system += ["Tools:", *map(_listed, request.tools)]
+        system += ["Tools:", *map(_listed, request.tools), "" if small else _HOW_TO_CALL]
     if (fields := _fields_to_write(request.config.response_format)) is not None:
         system.append(f"Reply in JSON: {fields}")
     messages = [{"role": "system", "content": text}] if (text := "\n".join(filter(None, system))) else []
@@ -35,15 +36,15 @@ def as_text(request: lm15.Request) -> list[dict[str, str]]:
     return messages
 
 
-def write_call(reply: Reply, request: lm15.Request) -> Iterator[Any]:
+def write_call(reply: Reply, request: lm15.Request, small: bool) -> Iterator[Any]:
     """Empty strings while it is written, and then the call. Nothing more if the model is to answer in text."""
     choice = request.config.tool_choice or lm15.ToolChoice()
     tools = {tool.name: tool for tool in request.tools if not choice.allowed or tool.name in choice.allowed}
     made, required = _calls_this_turn(request), choice.mode == "required"
-    if not tools or choice.mode == "none" or not (required or _wants_a_tool(reply, request, made)):
+    if not tools or choice.mode == "none" or not (required or _wants_a_tool(reply, request, made, small)):
         return
     unused = [name for name in tools if name not in dict(made)] or list(tools)
-    for names in (list(tools) if len(made) < _MOST_CALLS_A_TURN else unused, unused):
+    for names in (list(tools) if len(made) < _MOST_CALLS_A_TURN or not small else unused, unused):
         reply.text = '{"tool": "'
         if len(names) == 1:
             reply.add(json.dumps(names[0], ensure_ascii=False)[1:] + ",")
@@ -60,17 +61,17 @@ def write_call(reply: Reply, request: lm15.Request) -> Iterator[Any]:
         if (name, arguments) not in made:
             break
         if not required:  # It has that result already.
-            reply.text = ""
+            reply.text, reply.cut_short = "", False
             return
     # The same id each time, so that the requests after it can be replayed.
     call_id = f"call_{digest([as_text(request), name, arguments], 12)}"
     yield lm15.ToolCallDelta(json.dumps(arguments, ensure_ascii=False), 0, call_id, name)
 
 
-def _wants_a_tool(reply: Reply, request: lm15.Request, made: list[tuple[str, Any]]) -> bool:
+def _wants_a_tool(reply: Reply, request: lm15.Request, made: list[tuple[str, Any]], small: bool) -> bool:
     """A small model never thinks of a tool by itself, so it starts with one, unless it has been shown both ways."""
-    if made:
-        return len(made) < _MOST_CALLS_A_TURN and reply.would_begin_with("{")
+    if made or not small:
+        return (len(made) < _MOST_CALLS_A_TURN or not small) and reply.would_begin_with("{")
     turns = zip(request.messages, request.messages[1:], strict=False)
     ways = {answer.text is None for asked, answer in turns if (asked.role, answer.role) == ("user", "assistant")}
     return len(ways) < 2 or reply.would_begin_with("{")

@@ -9,12 +9,13 @@ from dspy.adapters.utils import serialize_for_json as serialize_for_json
 from dspy.clients.call_result import attributes
 from dspy.clients.engines.streaming import EngineChunk
 
+from kit import context
 from kit.private.dspy.providers import IS_3_4, engine_of
 from kit.private.patching import patch
 
 _DefaultAdapter: Any = dspy.ChatAdapter if IS_3_4 else dspy.XMLAdapter
 # What comes before and after a field, and after the last, in the default adapter's replies.
-FIELD_MARKS = ("[[ ## {} ## ]]\n", "\n\n", "[[ ## completed ## ]]") if IS_3_4 else ("<{}>\n", "\n</{}>\n\n", "")
+FIELD_MARKS = ("[[ ## {} ## ]]\n", "", "[[ ## completed ## ]]") if IS_3_4 else ("<{}>\n", "\n</{}>\n\n", "")
 
 
 class SchemaAdapter(dspy.Adapter):
@@ -65,7 +66,9 @@ class _AdapterOfTheModel(_DefaultAdapter):
 def choose_adapter_by_model() -> None:
     @patch(importlib.import_module("dspy.predict.predict"), "resolve_adapter", takes=["lm", "adapter"])
     def resolve_by_model(resolve: Any, lm: dspy.BaseLM, adapter: dspy.Adapter, *args: Any) -> dspy.Adapter:
-        return resolve(lm, adapter_for(lm) if _chosen_adapter(lm) or dspy.settings.adapter else adapter, *args)
+        answering = context.current().lm or lm
+        is_default = not dspy.settings.adapter and not _chosen_adapter(answering)
+        return resolve(lm, adapter if is_default else adapter_for(answering), *args)
 
     @patch(dspy.Refine, "forward")
     def refine_by_model(forward: Any, module: dspy.Refine, /, **inputs: Any) -> Any:
