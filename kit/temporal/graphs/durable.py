@@ -22,8 +22,8 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.worker import Worker
 
-from kit.bridge.run import check_inputs
 from kit.errors import KitError, halts_as_errors
+from kit.evaluation.graph_run import check_inputs
 from kit.runtime.checkpoints import Checkpointer
 from kit.temporal import connection
 from kit.temporal.graphs.adapting import adapt, check, shape

@@ -82,7 +82,7 @@ class Step:
             builder.add_node(node, self._call, **options).add_edge(START, node)
         self._alone: Any = builder.compile(store=graph.store, name=graph.name)
         if isinstance(graph, Tuned):
-            self._alone = tune(self._alone, graph.kit_binding, graph.kit_program, graph.kit_program.fingerprint())
+            self._alone = tune(self._alone, graph.kit_binding, graph.kit_program)
 
     async def run(self, sealed: dict[str, Any]) -> dict[str, Any]:
         """The activity. It returns `{"result": ...}` or `{"paused": (requests, log)}`."""
