@@ -34,7 +34,7 @@ class GraphIdentity:
             content = digest([tools, {path: _described_node(node) for path, node in walk_nodes(graph)}])
             keys = [key for key, channel in graph.channels.items() if isinstance(channel, MessageLog)]
             _described[source] = cls("", _variables(source), tools, content, keys)
-        return replace(_described[source], name=graph.name)
+        return replace(_described[source], name=graph.name or _UNNAMED)
 
     @classmethod
     def read(cls, stored: str | None) -> "GraphIdentity | None":
