@@ -52,12 +52,12 @@ def measure(setup: str, rows: int, seconds: float, flush: bool = True) -> dict[s
 def speed() -> None:
     results = {setup: measure(setup, rows, 0.2) for setup, (_, rows) in SETUPS.items()}
     kit = results["kit_traced"]
-    print("| 200 ms a call | Rows/s | Kit's lead | CPU ms a row | Times the kit's | Whole traces |")
+    print("| 200 ms a call | Rows/s | Kit's lead | CPU ms a row | In a second process | Whole traces |")
     print("| --- | --- | --- | --- | --- | --- |")
     for (name, rows), result in zip(SETUPS.values(), results.values(), strict=True):
         rate, cpu = result["rows_per_second"], result["cpu_ms"]
-        lead, times = kit["rows_per_second"] / rate, cpu / kit["cpu_ms"]
-        print(f"| {name} | {rate:.1f} | {lead:.1f}x | {cpu:.1f} | {times:.1f}x | {result['whole']} of {rows} |")
+        lead, other = kit["rows_per_second"] / rate, result["other_cpu_ms"]
+        print(f"| {name} | {rate:.1f} | {lead:.1f}x | {cpu:.1f} | {other:.1f} | {result['whole']} of {rows} |")
 
 
 def whole() -> None:

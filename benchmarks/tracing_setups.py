@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import dspy
+import psutil
 from dspy import lm15
 from langgraph.graph import START, StateGraph
 
@@ -153,6 +154,7 @@ def measure(setup: str, count: int, seconds: float, flush: bool) -> dict[str, fl
         "started": started,
         "rows_per_second": count / (time.perf_counter() - wall),
         "cpu_ms": 1000 * (time.process_time() - cpu) / count,
+        "other_cpu_ms": 1000 * sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children()) / count,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
 

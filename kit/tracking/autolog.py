@@ -57,12 +57,12 @@ class Additions(BaseCallbackHandler):
         if not span or span.name != run.get("name"):
             return
         self._spans[run_id] = span
-        if not run.get("parent_run_id") and (metadata := run.get("metadata")):
-            if "kit_program" in metadata:
-                mark_trace({"kit.program": str(metadata["kit_program"])})
-            # A graph's span would stay active in its caller, between a stream's chunks and after `ainvoke`.
-            if "ls_integration" in metadata:
-                private.make_current(before)
+        metadata = run.get("metadata") or {}
+        if "kit_program" in metadata and metadata.get("langgraph_node") != span.name:
+            mark_trace({"kit.program": str(metadata["kit_program"])})
+        # A graph's span would stay active in its caller, between a stream's chunks and after `ainvoke`.
+        if "ls_integration" in metadata and not run.get("parent_run_id"):
+            private.make_current(before)
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **run: Any) -> None:
         span, _ = self._exporter.just_started()

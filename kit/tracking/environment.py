@@ -29,6 +29,8 @@ TRACING_DEFAULTS = {
     # Else an image is stored again for every span that is handed it, each time as a file.
     "MLFLOW_TRACE_EXTRACT_ATTACHMENTS": "false",
     "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "true",
+    # Else an application's own OpenTelemetry collector gets the traces, and the store none.
+    "MLFLOW_ENABLE_OTLP_EXPORTER": "false",
 }
 
 

@@ -6,7 +6,6 @@ MLflow's own exporter drops what it cannot keep up with, stops in a forked proce
 import json
 import os
 import threading
-from contextlib import suppress
 from typing import Any
 
 import mlflow
@@ -17,7 +16,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerPro
 
 from kit import context
 from kit.tracking import private
-from kit.tracking.masking import Masker, finished_span
+from kit.tracking.masking import finish_in_place
 from kit.tracking.stores import Stores
 from kit.tracking.writer import Finished, Writer
 
@@ -86,7 +85,7 @@ class Exporter(SpanProcessor):
                     self._provider.shutdown()  # Of its export queue. It still starts and ends spans.
         predicting = get_prediction_context()
         if not self._replaces_mlflows or (predicting and predicting.is_evaluate):
-            _finish_in_place(span)
+            finish_in_place(span)
 
     def on_end(self, span: ReadableSpan) -> None:
         number, is_root = span.context.trace_id, span.parent is None or span.parent.is_remote
@@ -124,15 +123,3 @@ def _goes_to_an_experiment(span: LiveSpan) -> bool:
         and variables.MLFLOW_USE_BATCH_SPAN_PROCESSOR.get()
         and variables.MLFLOW_ENABLE_ASYNC_TRACE_LOGGING.get()
     )
-
-
-def _finish_in_place(span: LiveSpan) -> None:
-    raw = span.to_dict()
-    finished = finished_span(raw, Masker())
-    for key in raw["attributes"].keys() | finished["attributes"].keys():
-        if (document := finished["attributes"].get(key)) != raw["attributes"].get(key):
-            with suppress(ValueError):
-                document = json.loads(document or "null")
-            span.set_attribute(key, document)
-    if finished["status"]["code"] != raw["status"]["code"]:
-        span.set_status("OK")

@@ -10,6 +10,8 @@ from typing import Any
 
 from kit.tracking.writes import write
 
+START_SECONDS = 5
+
 
 class Helper:
     """Until it is ready, and whenever it fails, this process does the writing."""
@@ -17,6 +19,7 @@ class Helper:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = threading.Event()
+        self._starting: threading.Thread | None = None
 
     def start(self) -> None:
         if self._process or (os.cpu_count() or 1) < 2:
@@ -31,7 +34,13 @@ class Helper:
                 start_new_session=True,  # Ctrl-C is for the program, which then has its last traces to store.
             )
             ready = self._ready = threading.Event()
-            threading.Thread(target=lambda: _succeeded(process) and ready.set(), daemon=True).start()
+            starting = threading.Thread(target=lambda: _succeeded(process) and ready.set(), daemon=True)
+            starting.start()
+            self._starting = starting
+
+    def wait_for_start(self) -> None:
+        if self._starting:
+            self._starting.join(START_SECONDS)
 
     def write(self, uri: str, kind: str, arguments: dict[str, Any]) -> None:
         # A server does that work itself, and its credentials may be known only to this process.

@@ -1,12 +1,14 @@
 """A finished trace as plain data, with its secrets masked and its pauses and totals put right."""
 
 import json
+import time
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from mlflow.entities import Assessment, Trace, TraceInfo, TraceState
+from mlflow.entities import Assessment, LiveSpan, Trace, TraceInfo, TraceState
 
 from kit.redaction import MASK, Redactor, is_secret_field
 from kit.tracking import private
@@ -67,6 +69,25 @@ def finished_span(span: Data, masker: Masker) -> Data:
     rest = {"events": events, "links": span.get("links", [])}
     masked = masker.value(rest) if any(rest.values()) else rest
     return span | masked | {"name": masker.text(span["name"]), "attributes": attributes, "status": status}
+
+
+def finish_in_place(span: LiveSpan) -> None:
+    """For a span that is about to end, and that one of MLflow's own exporters will send."""
+    raw, masker = span.to_dict(), Masker()
+    finished = finished_span(raw, masker)
+    for key in raw["attributes"].keys() | finished["attributes"].keys():
+        if (document := finished["attributes"].get(key)) != raw["attributes"].get(key):
+            with suppress(ValueError):
+                document = json.loads(document or "null")
+            span.set_attribute(key, document)
+    if finished["status"]["code"] != raw["status"]["code"]:
+        span.set_status("OK")
+    with private.open_traces().get_trace(span.trace_id) as held:
+        if held and (raw["events"] or raw["status"]["message"] or raw["name"] != finished["name"]):
+            held.span_dict[span.span_id] = private.Ended.from_dict(finished | {"end_time_unix_nano": time.time_ns()})
+        if held and span.parent_id is None:
+            held.info.tags.update(masker.labels(held.info.tags))
+            held.info.trace_metadata.update(masker.labels(held.info.trace_metadata))
 
 
 def _set_totals(name: str, attributes: dict[str, str]) -> None:
@@ -146,8 +167,10 @@ def _total(spans: list[Data], attribute: str) -> dict[str, float]:
     total: dict[str, float] = {}
     for span in spans:
         if attribute in span["attributes"] and not any(attribute in outer["attributes"] for outer in above(span)):
-            for key, amount in (json.loads(span["attributes"][attribute]) or {}).items():
-                total[key] = total.get(key, 0) + (amount or 0)
+            amounts = json.loads(span["attributes"][attribute])
+            for key, amount in amounts.items() if isinstance(amounts, dict) else ():
+                if isinstance(amount, int | float):
+                    total[key] = total.get(key, 0) + amount
     return total
 
 

@@ -67,6 +67,13 @@ def upload(client: TracingClient, info: TraceInfo, spans: list[Span], files: dic
         )
 
 
+class Ended(Span):
+    """Takes a live span's place in MLflow's record of its trace, since a span's events cannot be changed."""
+
+    def to_immutable_span(self) -> Span:
+        return self
+
+
 class OnFlush(BaseMlflowSpanProcessor):
     """While this object lives, `mlflow.flush_trace_async_logging()` calls `flush`. It is given no spans."""
 

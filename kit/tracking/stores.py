@@ -69,13 +69,13 @@ class Store:
         """Note a failure. It may pass unless the store has found fault with the write itself."""
         if isinstance(error, TypeError | ValueError):
             return False
-        if isinstance(error, MlflowException) and error.get_http_status_code() in (400, 404, 409, 413, 501):
-            return not self._answers()
-        if time.monotonic() >= self._retry_at:
+        is_news, status = time.monotonic() >= self._retry_at, getattr(error, "get_http_status_code", int)()
+        if self._answers() and status in (400, 403, 404, 409, 413, 501):
+            return False
+        if is_news:
             message = "The MLflow store at %s failed. What it has missed waits in %s, and is sent when it is back: %s"
             logger.warning(message, redact(self.uri), self._unsent, redact(str(error))[:300])
         self._retry_at = time.monotonic() + RETRY_AFTER_SECONDS
-        self._answers()
         return True
 
     def resend(self) -> None:

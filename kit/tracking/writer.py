@@ -15,9 +15,9 @@ from kit.tracking.stores import Store
 
 DELAY_SECONDS = 0.3
 # With so many waiting, the thread that finishes a trace stores the batch itself. That bounds memory.
-MOST_TRACES = 128
-# So many in one batch are a load that repays the start of a second process.
-BUSY_TRACES = 16
+MOST_TRACES = 256
+# So many waiting are a load that repays the start of a second process.
+BUSY_TRACES = 64
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,8 @@ class Writer:
     def submit(self, finished: Finished) -> None:
         with self._lock:
             self._pending.append(finished)
+            if len(self._pending) >= BUSY_TRACES and finished.store.uri.startswith("sqlite:"):
+                self._helper.start()
             later = len(self._pending) < MOST_TRACES and self._schedule()
         if not later:
             self.flush()
@@ -55,8 +57,6 @@ class Writer:
                 batch, timer, self._timer = self._pending[:], self._timer, None
             if timer:
                 timer.cancel()
-            if len(batch) >= BUSY_TRACES:
-                self._helper.start()
             for store, traces in _by_store(batch).items():
                 store.send("traces", {"traces": traces}, self._helper.write)
             with self._lock:  # Only now, so that Ctrl-C loses none. Storing a trace twice is harmless.
@@ -67,13 +67,17 @@ class Writer:
             self.flush()
             self._helper.stop()
 
+    def _flush_when_due(self) -> None:
+        self._helper.wait_for_start()
+        self.flush()
+
     def _schedule(self) -> bool:
         # A pool kills its workers, which are daemons, as soon as it has their results.
         if multiprocessing.current_process().daemon or not threading.main_thread().is_alive():
             return False
         if not self._timer:
             # Not a daemon, so Python waits for it at exit, also in a child process, which skips `atexit`.
-            self._timer = threading.Timer(DELAY_SECONDS, self.flush)
+            self._timer = threading.Timer(DELAY_SECONDS, self._flush_when_due)
             self._timer.name, self._timer.daemon = "kit-trace-writer", False
             self._timer.start()
         return True

@@ -11,6 +11,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
+from mlflow.tracing.attachments import Attachment
 
 import kit
 from kit import context, tracking
@@ -345,3 +346,36 @@ def test_a_trace_continues_in_another_service(traces):
     with mlflow.start_span("client"), ThreadPoolExecutor() as pool:
         pool.submit(serve, mlflow.tracing.get_tracing_context_headers_for_http_request()).result()
     assert [shape(trace) for trace in traces()] == ["client(LangGraph(a))"]
+
+
+def test_a_users_attachment_and_prompt_are_kept_with_the_trace(traces, shared_folder):
+    mlflow.genai.register_prompt("greeting", "Hello.")
+    with mlflow.start_span("mine") as mine:
+        mine.set_inputs(Attachment(content_type="image/png", content_bytes=b"a picture"))
+        mlflow.genai.load_prompt("prompts:/greeting/1")
+    assert len(traces(filter_string="prompt = 'greeting/1'")) == 1
+    assert [path.read_bytes() for path in shared_folder.rglob(f"{mine.trace_id}/*/attachments/*")] == [b"a picture"]
+
+
+def test_untraced_reaches_the_threads_of_a_batch(traces):
+    with tracking.untraced():
+        predictor().batch([dspy.Example(**QUESTION).with_inputs("question")] * 2, disable_progress_bar=True)
+    assert traces() == []
+
+
+def test_long_names_cost_no_trace(traces):
+    graph = line(InMemorySaver(), a=lambda state: {})
+    graph.invoke(QUESTION, {"configurable": {"thread_id": "t" * 9000}, "run_name": "n" * 400})
+    with tracking.row_trace("row", {}, {"k" * 400: "v" * 9000}) as row:
+        row.finish({}, {"s" * 400: 1}, "f" * 90_000)
+    assert len(traces()) == 2
+
+
+def test_a_models_key_and_headers_reach_no_span(traces):
+    predict = dspy.Predict("question -> answer", api_key="first plain words")
+    predict.lm = scripted_lm({"answer": "Ada"})
+    predict.lm.kwargs["extra_headers"] = {"X-Gate": "second plain words"}
+    chat = scripted_chat_model("Grace").bind(extra_headers={"X-Gate": "third plain words"})
+    line(ask=lambda state: {"answer": predict(**QUESTION).answer + chat.invoke("Who?").text}).invoke(QUESTION)
+    [trace] = traces()
+    assert "plain words" not in trace.to_json()

@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import os
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -64,6 +65,16 @@ def test_track_works_from_any_thread_or_task_and_untrack_undoes_it(tmp_path, sha
     assert list(tmp_path.iterdir()) == [folder]
     assert list(folder.rglob("note.txt"))
     assert dict(os.environ) == environment
+
+
+def test_an_applications_collector_does_not_take_the_traces(shared_folder, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        tracking.track(shared_folder)
+        with tracking.row_trace("row", {}) as row:
+            pass
+        assert shape(tracking.read_trace(row.id)) == "row"
 
 
 def test_traces_follow_a_later_set_experiment(traces, monkeypatch):
@@ -187,7 +198,7 @@ def test_stock_autologging_and_genai_evaluate_add_no_second_copy(python):
     python(
         GRAPH
         + """
-import kit, mlflow
+import os, kit, mlflow
 from mlflow.genai import scorer
 
 mlflow.langchain.autolog()
@@ -203,6 +214,16 @@ result = mlflow.genai.evaluate(
 assert result.metrics["n/mean"] == 1
 for trace in mlflow.search_traces(return_type="list", run_id=result.run_id):
     assert [span.name for span in trace.data.spans].count("a") == 1
+
+def leak(state):
+    raise ValueError("password=hunter" + "22")
+
+leaky = StateGraph(dict).add_node(leak).add_edge(START, "leak").compile()
+rows = [{"inputs": {"api_key": "hunter" + "22"}}]
+os.environ["MLFLOW_GENAI_EVAL_SKIP_TRACE_VALIDATION"] = "true"
+result = mlflow.genai.evaluate(rows, predict_fn=lambda api_key: leaky.invoke({"api_key": api_key}), scorers=[])
+[trace] = mlflow.search_traces(return_type="list", run_id=result.run_id)
+assert "password=[REDACTED]" in str(trace.data.to_dict()) and "hunter22" not in str(trace.data.to_dict())
 """
     )
 
