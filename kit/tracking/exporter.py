@@ -11,7 +11,6 @@ from typing import Any
 import mlflow
 from mlflow import environment_variables as variables
 from mlflow.entities import LiveSpan
-from mlflow.pyfunc.context import get_prediction_context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 
 from kit import context
@@ -83,8 +82,7 @@ class Exporter(SpanProcessor):
                 if not self._replaces_mlflows and self._provider and _goes_to_an_experiment(span):
                     self._replaces_mlflows = True
                     self._provider.shutdown()  # Of its export queue. It still starts and ends spans.
-        predicting = get_prediction_context()
-        if not self._replaces_mlflows or (predicting and predicting.is_evaluate):
+        if not self._replaces_mlflows:
             finish_in_place(span)
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -103,6 +101,9 @@ class Exporter(SpanProcessor):
                 return
             outputs = self._outputs.pop(trace.info.trace_id, {}) if whole else {}
         self._writer.submit(Finished(trace, outputs, store, follows_run=bool(run and run.store)))
+        if request_id := trace.info.tags.get("mlflow.eval.requestId"):  # `mlflow.genai.evaluate` reads it back at once.
+            private.evaluated_traces[request_id] = trace.info.trace_id
+            self._writer.flush()
 
 
 def _trace_id(span: Span) -> str:

@@ -12,6 +12,7 @@ from mlflow.entities import NoOpSpan, Span, Trace, TraceData, TraceInfo
 from mlflow.tracing.attachments import Attachment
 from mlflow.tracing.client import TracingClient
 from mlflow.tracing.config import get_config
+from mlflow.tracing.fluent import _EVAL_REQUEST_ID_TO_TRACE_ID
 from mlflow.tracing.processor.base_mlflow import BaseMlflowSpanProcessor
 from mlflow.tracing.provider import get_current_otel_span, set_span_in_context
 from mlflow.tracing.trace_manager import InMemoryTraceManager
@@ -20,6 +21,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 
 __all__ = ["AutologgingEventLogger", "TracingClient", "get_current_otel_span"]
 
+evaluated_traces = _EVAL_REQUEST_ID_TO_TRACE_ID
 open_traces = InMemoryTraceManager.get_instance
 
 

@@ -372,9 +372,9 @@ def test_long_names_cost_no_trace(traces):
 
 
 def test_a_models_key_and_headers_reach_no_span(traces):
-    predict = dspy.Predict("question -> answer", api_key="first plain words")
+    predict = dspy.Predict("question -> answer")
     predict.lm = scripted_lm({"answer": "Ada"})
-    predict.lm.kwargs["extra_headers"] = {"X-Gate": "second plain words"}
+    predict.lm.kwargs |= {"api_key": "first plain words", "extra_headers": {"X-Gate": "second plain words"}}
     chat = scripted_chat_model("Grace").bind(extra_headers={"X-Gate": "third plain words"})
     line(ask=lambda state: {"answer": predict(**QUESTION).answer + chat.invoke("Who?").text}).invoke(QUESTION)
     [trace] = traces()

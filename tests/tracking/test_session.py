@@ -77,6 +77,22 @@ def test_an_applications_collector_does_not_take_the_traces(shared_folder, monke
         assert shape(tracking.read_trace(row.id)) == "row"
 
 
+def test_what_mlflows_own_exporter_sends_is_masked_too(shared_folder, monkeypatch):
+    def leak(state):
+        mlflow.update_current_trace(tags={"note": f"password={state['question']['password']}"})
+        raise ValueError(f"password={state['question']['password']}")
+
+    monkeypatch.setenv("MLFLOW_ENABLE_ASYNC_TRACE_LOGGING", "false")
+    tracking.track(shared_folder)
+    with pytest.raises(ValueError, match="hunter22"):
+        line(leak=leak).invoke({"question": {"password": "hunter22"}})
+    assert not current_session().exporter._replaces_mlflows
+    trace = mlflow.get_trace(mlflow.get_last_active_trace_id())
+    assert (shape(trace), trace.info.state) == ("LangGraph(leak)", "ERROR")
+    assert trace.data.spans[1].events[0].attributes["exception.message"] == "password=[REDACTED]"
+    assert "hunter22" not in trace.to_json()
+
+
 def test_traces_follow_a_later_set_experiment(traces, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")  # MLflow sets it; this has it restored.
     other = mlflow.set_experiment("another")
@@ -193,12 +209,11 @@ threading.Thread(target=lambda: (threading.main_thread().join(), graph.invoke({}
     assert (count(tmp_path / "mlruns", "trace_info"), count(tmp_path / "mlruns", "spans")) == (46, 92)
 
 
-@pytest.mark.slow
 def test_stock_autologging_and_genai_evaluate_add_no_second_copy(python):
     python(
         GRAPH
         + """
-import os, kit, mlflow
+import kit, mlflow
 from mlflow.genai import scorer
 
 mlflow.langchain.autolog()
@@ -212,18 +227,9 @@ result = mlflow.genai.evaluate(
     scorers=[scorer(lambda outputs: outputs["n"], name="n")],
 )
 assert result.metrics["n/mean"] == 1
-for trace in mlflow.search_traces(return_type="list", run_id=result.run_id):
-    assert [span.name for span in trace.data.spans].count("a") == 1
-
-def leak(state):
-    raise ValueError("password=hunter" + "22")
-
-leaky = StateGraph(dict).add_node(leak).add_edge(START, "leak").compile()
-rows = [{"inputs": {"api_key": "hunter" + "22"}}]
-os.environ["MLFLOW_GENAI_EVAL_SKIP_TRACE_VALIDATION"] = "true"
-result = mlflow.genai.evaluate(rows, predict_fn=lambda api_key: leaky.invoke({"api_key": api_key}), scorers=[])
-[trace] = mlflow.search_traces(return_type="list", run_id=result.run_id)
-assert "password=[REDACTED]" in str(trace.data.to_dict()) and "hunter22" not in str(trace.data.to_dict())
+found = mlflow.search_traces(return_type="list", run_id=result.run_id)
+assert [[span.name for span in trace.data.spans].count("a") for trace in found] == [1] * 3
+assert [len(trace.info.assessments) for trace in found] == [1] * 3
 """
     )
 
