@@ -71,6 +71,7 @@ class Exporter(SpanProcessor):
         self._latest.started = span, private.get_current_otel_span()
         if span.parent is None:
             self._open_roots[span.context.trace_id] = span
+            self._replace_mlflows(_trace_id(span))
             if (run := context.current().tracking_run) and run.id:
                 private.open_traces().set_trace_metadata(_trace_id(span), "mlflow.sourceRun", run.id)
 
@@ -78,12 +79,15 @@ class Exporter(SpanProcessor):
         """One of MLflow's span processors. It masks the spans that go where only MLflow's exporters can send them."""
         if not self._replaces_mlflows or span.parent_id is None:
             self.attach()
-            with self._lock:
-                if not self._replaces_mlflows and self._provider and _goes_to_an_experiment(span):
-                    self._replaces_mlflows = True
-                    self._provider.shutdown()  # Of its export queue. It still starts and ends spans.
+            self._replace_mlflows(span.trace_id)
         if not self._replaces_mlflows:
             finish_in_place(span)
+
+    def _replace_mlflows(self, trace_id: str) -> None:
+        with self._lock:
+            if not self._replaces_mlflows and self._provider and _goes_to_an_experiment(trace_id):
+                self._replaces_mlflows = True
+                self._provider.shutdown()  # Of its export queue. It still starts and ends spans.
 
     def on_end(self, span: ReadableSpan) -> None:
         number, is_root = span.context.trace_id, span.parent is None or span.parent.is_remote
@@ -102,7 +106,7 @@ class Exporter(SpanProcessor):
             outputs = self._outputs.pop(trace.info.trace_id, {}) if whole else {}
         self._writer.submit(Finished(trace, outputs, store, follows_run=bool(run and run.store)))
         if request_id := trace.info.tags.get("mlflow.eval.requestId"):  # `mlflow.genai.evaluate` reads it back at once.
-            private.evaluated_traces[request_id] = trace.info.trace_id
+            private.note_evaluated(request_id, trace.info.trace_id)
             self._writer.flush()
 
 
@@ -114,11 +118,11 @@ def _live(span: Span) -> LiveSpan | None:
     return private.open_traces().get_span_from_id(_trace_id(span), f"{span.context.span_id:016x}")
 
 
-def _goes_to_an_experiment(span: LiveSpan) -> bool:
+def _goes_to_an_experiment(trace_id: str) -> bool:
     """And not to a collector, a Unity Catalog table or a provider that is shared with the application."""
     collector = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
     return (
-        span.trace_id.startswith("tr-")
+        trace_id.startswith("tr-")
         and not (collector and variables.MLFLOW_ENABLE_OTLP_EXPORTER.get())
         and variables.MLFLOW_USE_DEFAULT_TRACER_PROVIDER.get()
         and variables.MLFLOW_USE_BATCH_SPAN_PROCESSOR.get()

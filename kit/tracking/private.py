@@ -9,10 +9,10 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from mlflow.entities import NoOpSpan, Span, Trace, TraceData, TraceInfo
+from mlflow.tracing import fluent
 from mlflow.tracing.attachments import Attachment
 from mlflow.tracing.client import TracingClient
 from mlflow.tracing.config import get_config
-from mlflow.tracing.fluent import _EVAL_REQUEST_ID_TO_TRACE_ID
 from mlflow.tracing.processor.base_mlflow import BaseMlflowSpanProcessor
 from mlflow.tracing.provider import get_current_otel_span, set_span_in_context
 from mlflow.tracing.trace_manager import InMemoryTraceManager
@@ -21,7 +21,6 @@ from opentelemetry.sdk.trace.export import SpanExporter
 
 __all__ = ["AutologgingEventLogger", "TracingClient", "get_current_otel_span"]
 
-evaluated_traces = _EVAL_REQUEST_ID_TO_TRACE_ID
 open_traces = InMemoryTraceManager.get_instance
 
 
@@ -35,6 +34,10 @@ def take_trace(number: int) -> tuple[Trace | None, bool]:
             return held.to_mlflow_trace(), not manager.has_open_spans(number)
         taken = manager.pop_trace(number)
         return taken and taken.trace, True
+
+
+def note_evaluated(request_id: str, trace_id: str) -> None:
+    fluent._EVAL_REQUEST_ID_TO_TRACE_ID[request_id] = trace_id
 
 
 def make_current(otel_span: Any) -> None:
