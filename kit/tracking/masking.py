@@ -1,6 +1,7 @@
 """A finished trace as plain data, with its secrets masked and its pauses and totals put right."""
 
 import json
+import math
 import time
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
@@ -117,11 +118,22 @@ def finished_trace(trace: Trace, outputs: Mapping[str, Any], masker: Masker) -> 
                 span["attributes"][INPUTS] = json.dumps(STATE_LEFT_OUT)
             state_size += len(span["attributes"][INPUTS])
         spans.append(finished_span(span, masker))
+    _leave_ended_parents(spans)
     return {
         "info": _info(trace, spans, masker).to_dict() if trace.info.trace_location else None,
         "spans": spans,
         "attachments": {name: b64encode(content).decode() for name, content in private.attachments(trace).items()},
     }
+
+
+def _leave_ended_parents(spans: list[Data]) -> None:
+    """Under `ainvoke`, MLflow 3.17 puts a node inside the step before it."""
+    by_id = {span["span_id"]: span for span in spans}
+    for span in spans:
+        while (parent := by_id.get(span["parent_span_id"])) and parent["parent_span_id"]:
+            if (parent["end_time_unix_nano"] or math.inf) >= span["start_time_unix_nano"]:
+                break
+            span["parent_span_id"] = parent["parent_span_id"]
 
 
 def _info(trace: Trace, spans: list[Data], masker: Masker) -> TraceInfo:

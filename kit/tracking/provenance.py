@@ -2,8 +2,9 @@
 
 import platform
 import subprocess
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from mlflow.tracking.context.registry import resolve_tags
 
@@ -22,7 +23,11 @@ def provenance() -> dict[str, str]:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {f"version.{name}": version(name) for name in _LIBRARIES} | {"version.python": platform.python_version()}
+    versions = {"version.python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):  # The kit may be run from its source.
+            versions[f"version.{name}"] = version(name)
+    return versions
 
 
 def _git(*arguments: str) -> str:

@@ -201,6 +201,8 @@ def test_mlflows_own_api_works_around_and_inside_a_graph(traces):
     mlflow.trace(graph.invoke, name="request")(QUESTION)
     with mlflow.tracing.context(tags={"release": "2"}):
         graph.invoke(QUESTION)
+    if mlflow.__version__.startswith("3.17."):  # Later ones wait for a trace that is not yet stored.
+        tracking.flush()
     mlflow.log_feedback(trace_id=mlflow.get_last_active_trace_id(), name="after", value=1)
     wrapped, bare = traces(filter_string="tags.customer = 'acme'")
     assert (shape(wrapped), shape(bare)) == ("request(LangGraph(note))", "LangGraph(note)")
