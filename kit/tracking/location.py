@@ -10,7 +10,8 @@ DATABASE = "mlflow.db"
 
 
 def sqlite_uri(directory: Path) -> str:
-    return "sqlite:///" + quote((directory / DATABASE).as_posix(), safe="/: ")
+    # No more than a URI needs: MLflow 3.17 makes an empty folder of the quoted name.
+    return "sqlite:///" + re.sub(r"[%?#]", lambda found: quote(found[0]), (directory / DATABASE).as_posix())
 
 
 def default_experiment() -> str:

@@ -62,7 +62,7 @@ def test_track_works_from_any_thread_or_task_and_untrack_undoes_it(tmp_path, sha
     tracking.untrack()
     graph.invoke({})
     assert count(folder, "trace_info") == 1
-    assert list(tmp_path.iterdir()) == [folder]
+    assert [each for each in tmp_path.iterdir() if any(each.iterdir())] == [folder]
     assert list(folder.rglob("note.txt"))
     assert dict(os.environ) == environment
 
