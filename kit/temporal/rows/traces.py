@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kit import context, tracking
-from kit.bridge.discovery import inputs_of
-from kit.evaluation.rows import Row
+from kit.evaluation.rows import Row, inputs_of
 from kit.evaluation.runner import Job
 from kit.temporal.rows.workflows import Tracing
 from kit.tracking.session import current_session
