@@ -7,6 +7,8 @@ from kit import context
 from kit.errors import Halt, KitError
 from kit.evaluation.task import Task
 
+WORKERS = 8
+
 
 def use_model(args: argparse.Namespace, task: Task) -> None:
     """`--lm` answers at every call site. DSPy's default, which judges, stays the task's own."""
@@ -18,6 +20,8 @@ def use_model(args: argparse.Namespace, task: Task) -> None:
     own = task.lm or dspy.settings.lm  # A script that configures DSPy itself has chosen its model.
     model = lm(args.lm or own or "local", **settings)
     dspy.configure(lm=lm(own) if args.lm and own else model)
+    if not (args.lm or own or vars(args).get("temporal")) and "workers" in args:
+        args.workers = args.workers or WORKERS  # The graph may never call the local model, which would suggest few.
     if args.lm:
         context.enter(lm=model)
     elif settings:

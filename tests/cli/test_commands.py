@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -159,5 +160,6 @@ def test_a_killed_compile_carries_on_to_the_same_program():
         process.send_signal(ending)
         assert process.wait() == code
     assert start("cut").wait() == 0
-    assert Path("cut/tuned/job.json").read_text() == Path("whole/tuned/job.json").read_text()
+    cut, whole = (json.loads(Path(f"{name}/tuned/job.json").read_text()) for name in ("cut", "whole"))
+    assert cut["made_by"].pop("run_id") != whole["made_by"].pop("run_id") and cut == whole
     assert calls("whole") <= calls("cut") <= calls("whole") + 4

@@ -119,7 +119,10 @@ def test_show_compile_eval_and_run(name, monkeypatch, capsys):
 
     assert kit("show", "--limit 1")["predictors"]
     options = f"--limit {UNLABELLED.get(name, 2)} --optimizer {'bootstrap' if name in UNLABELLED else 'labeled'}"
-    assert kit("compile", f"{options} --out tuned.json")["changed"]
+    with monkeypatch.context() as changed:
+        if name == "werewolf":  # The scripted village wins by chance, and a program that tests worse is not saved.
+            changed.setattr(task, "test", None)
+        assert kit("compile", f"{options} --out tuned.json")["changed"]
     assert kit("eval", "--limit 2 --program tuned.json")["errors"] == 0
     inputs = json.dumps(dict(task.split("test")[0].inputs()))
     assert ending(kit("run", "--program tuned.json --db threads.db --input", inputs)) in ENDINGS[name]

@@ -30,7 +30,10 @@ def jsonable(value: Any) -> Any:
 
 
 def digest(*parts: Any) -> str:
-    """32 hex digits, the form that LangGraph expects of an interrupt's id."""
+    """32 hex digits, the form that LangGraph expects of an interrupt's id.
+
+    Stored effect keys are made of these. `kit.values.digest` would give other keys for sets, aliased fields and NaN.
+    """
     return hashlib.sha256(json.dumps(jsonable(parts), sort_keys=True).encode()).hexdigest()[:32]
 
 
