@@ -106,7 +106,11 @@ class DspyChatModel(BaseChatModel):
             body = {k: v for k, v in body.items() if k not in ("tools", "tool_choice", "parallel_tool_calls")}
         with error_boundary(self.dspy_lm.model):
             request = lm15.request_from_openai_chat(
-                {"model": self.dspy_lm.model, "messages": list(map(_openai_message, _as_openai(messages))), **body}
+                {
+                    "model": self.dspy_lm.model,
+                    "messages": list(map(_openai_message, convert_to_openai_messages(messages))),
+                    **body,
+                }
             )
         signed = {
             reply.tool_calls[0]["id"]: message_from_dict(reply.additional_kwargs[_SIGNED])
@@ -166,10 +170,6 @@ def json_format(schema: Any) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": function["name"], "schema": function["parameters"]}}
 
 
-def _as_openai(messages: list[BaseMessage]) -> list[dict[str, Any]]:
-    return convert_to_openai_messages(messages)  # type: ignore[return-value]
-
-
 def _openai_message(message: dict[str, Any]) -> dict[str, Any]:
     """Without what only the provider that wrote it can read, such as reasoning blocks and marks for its cache."""
     kept = {name: message[name] for name in _MESSAGE_KEYS if name in message}
@@ -224,7 +224,7 @@ def _chunks(event: Any, reply: Any) -> Iterator[ChatGenerationChunk]:
         raise lm15.ProviderError(event.error.message, provider_code=event.error.provider_code or event.error.code)
     reply.push(event)
     if event.type == "delta" and event.delta.type == "text":
-        yield ChatGenerationChunk(message=AIMessageChunk(event.delta.text))
+        yield ChatGenerationChunk(message=AIMessageChunk(content=event.delta.text))
     elif event.type == "end":
         if error := error_inside(response := reply.response(), from_a_server=not event.finish_reason):
             raise lm15.ServerError(str(error))
@@ -238,5 +238,5 @@ def _chunk(response: lm15.Response, with_text: bool) -> ChatGenerationChunk:
     ]
     text = _text(response) if with_text else ""
     return ChatGenerationChunk(
-        message=AIMessageChunk(text, tool_call_chunks=calls, chunk_position="last", **_fields(response))
+        message=AIMessageChunk(content=text, tool_call_chunks=calls, chunk_position="last", **_fields(response))
     )

@@ -22,7 +22,7 @@ from kit import context
 from kit.models import cache, gateway, replacing, sending
 from kit.models.chat import DspyChatModel
 from kit.models.chat_prices import model_name, model_price, reply_cost
-from kit.models.identity import at_work, fingerprint, identity
+from kit.models.identity import at_work, fingerprint, identity, is_a_providers
 from kit.models.prices import Price, input_share
 from kit.models.settings import is_sampled
 from kit.models.usage import Call
@@ -53,7 +53,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         super().__init__(model_name(model, **options), server and str(server), str(run.run_id) if run else None)
         self.chat_model = self._original = model
         self.messages, self.options = messages, options
-        self._own_cache = _own_cache(model)
+        self._own_cache, self._fills_own_cache = _own_cache(model), False
         if here.row:
             here.row.offered_tools.update(tool["name"] for tool in replacing.offered_tools(options))
         self._entry = ChatExchange.open_entry(lambda: [self.model, fingerprint(self._content())])
@@ -96,12 +96,17 @@ class ChatExchange(gateway.Exchange[ChatResult]):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        if self.managed:
-            model = self.chat_model
-            is_dspy = isinstance(model, DspyChatModel)
-            self.chat_model, self.retries = (model, model.dspy_lm.num_retries) if is_dspy else without_retries(model)
+        if isinstance(self.chat_model, DspyChatModel):
+            self.retries = self.chat_model.dspy_lm.num_retries
+        elif self.managed:
+            self.chat_model, self.retries = without_retries(self.chat_model)
         with at_work(self._original):
             yield
+
+    def keep_errors_out_of_own_cache(self) -> None:
+        """LangChain would store a reply before it is checked."""
+        if self._own_cache is not None and is_a_providers(type(self._original)):
+            self.chat_model, self._fills_own_cache = self.chat_model.model_copy(update={"cache": False}), True
 
     def checked(self, result: ChatResult) -> ChatResult:
         if context.current().supervision and _failed(result):
@@ -121,12 +126,15 @@ class ChatExchange(gateway.Exchange[ChatResult]):
             return ChatResult(generations=[ChatGeneration(message=reply) for reply in replies])
         if self._own_cache is None:
             return None
-        return calls.look_up(self._own_cache, self.chat_model, self.messages, self.options)
+        result = calls.look_up(self._own_cache, self._original, self.messages, self.options)
+        return None if result and _failed(result) else result
 
     def remember(self, result: ChatResult) -> None:
         if _failed(result):
             return
         record = [plain(message_to_dict(choice.message)) for choice in result.generations]
+        if self._own_cache is not None and self._fills_own_cache:
+            self._own_cache.update(*calls.cache_key(self._original, self.messages, self.options), result.generations)
         if self._entry:
             self._entry.note(record)
         if self.request:
@@ -202,6 +210,7 @@ def _run(generate: Any, model: Any, messages: Any, stop: Any = None, run_manager
     def send() -> ChatResult:
         nonlocal sent
         sent = True
+        exchange.keep_errors_out_of_own_cache()
         with exchange.working():
             return sending.send(exchange, request, _silence(exchange, run_manager))
 
@@ -226,6 +235,7 @@ async def _arun(
     async def send() -> ChatResult:
         nonlocal sent
         sent = True
+        exchange.keep_errors_out_of_own_cache()
         with exchange.working():
             return await sending.asend(exchange, request, _silence(exchange, run_manager))
 

@@ -59,7 +59,7 @@ def identity(model: object) -> str | None:
     """
     if hasattr(model, "cache_identity"):
         return model.cache_identity and str(model.cache_identity)
-    if _is_a_providers(type(model)):
+    if is_a_providers(type(model)):
         return fingerprint([_class_name(type(model)), _attributes(model)])
     with _lock:
         known = _known_of(model)
@@ -97,7 +97,7 @@ def _known_of(model: object) -> _Known:
     return _known[id(model)]
 
 
-def _is_a_providers(kind: type) -> bool:
+def is_a_providers(kind: type) -> bool:
     return kind.__module__.startswith("langchain_") and not kind.__module__.startswith("langchain_core")
 
 
@@ -106,7 +106,7 @@ def _attributes(model: object) -> dict[str, Any]:
     if not isinstance(model, BaseModel):
         return attributes
     fields = {name: attributes.get(name) for name in type(model).model_fields if name not in _UNSENT}
-    private = None if _is_a_providers(type(model)) else model.__pydantic_private__
+    private = None if is_a_providers(type(model)) else model.__pydantic_private__
     return fields | (model.model_extra or {}) | (private or {})
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import dspy
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk, BaseMessage
-from langchain_core.runnables import RunnableBinding
 from pydantic import BaseModel
 
 from kit import context
@@ -29,14 +28,18 @@ _SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema", "inputSc
 
 def as_chat_model(lm: dspy.BaseLM, always_replays: bool = False) -> Any:
     """The chat model inside a DSPy model that wraps one, or else a new one around it."""
+    model, bound = _chat_model_of(lm, always_replays)
+    return model.bind(**bound) if bound else model
+
+
+def _chat_model_of(lm: dspy.BaseLM, always_replays: bool = False) -> tuple[BaseChatModel, dict[str, Any]]:
     if not isinstance(engine := engine_of(lm), ChatEngine):
-        return DspyChatModel(dspy_lm=lm, always_replays=always_replays, cache=False if lm.cache is False else None)
+        return DspyChatModel(dspy_lm=lm, always_replays=always_replays, cache=False if lm.cache is False else None), {}
     model, bound = engine.configured(lm.kwargs)
     changes: dict[str, Any] = {"cache": False} if lm.cache is False and model.cache is not False else {}
     if price := getattr(lm, "price", None):
         changes["metadata"] = {**(model.metadata or {}), PRICE_KEY: price}
-    model = model.model_copy(update=changes) if changes else model
-    return model.bind(**bound) if bound else model
+    return model.model_copy(update=changes) if changes else model, bound
 
 
 def replaced(model: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatModel, dict[str, Any], Any]:
@@ -44,8 +47,7 @@ def replaced(model: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatMod
     here = context.current()
     if here.lm is None or here.sending:
         return model, options, None
-    target = as_chat_model(here.lm)
-    target, own = (target.bound, target.kwargs) if isinstance(target, RunnableBinding) else (target, {})
+    target, own = _chat_model_of(here.lm)
     if target is model:
         return model, own | options, None
     asked = {**(vars(model).get("model_kwargs") or {}), **options}
@@ -84,7 +86,7 @@ def _functions(tools: Any) -> Iterator[dict[str, Any]]:
         yield {"name": fields["name"], "description": fields.get("description") or "", "parameters": schema}
 
 
-_GEMINI_TYPES = (None, "string", "number", "integer", "boolean", "array", "object", "null")
+_GEMINI_TYPES: Any = (None, "string", "number", "integer", "boolean", "array", "object", "null")
 
 
 def _from_gemini(schema: dict[str, Any]) -> dict[str, Any]:
@@ -179,7 +181,7 @@ def with_parsed(stream: Any, parsed_as: Any) -> Any:
             text += chunk.text
             chunk.additional_kwargs.pop("parsed", None)
             yield chunk
-        yield AIMessageChunk("", additional_kwargs=_parsed(text, parsed_as))
+        yield AIMessageChunk(content="", additional_kwargs=_parsed(text, parsed_as))
 
     async def achunks() -> AsyncIterator[Any]:
         text = ""
@@ -187,7 +189,7 @@ def with_parsed(stream: Any, parsed_as: Any) -> Any:
             text += chunk.text
             chunk.additional_kwargs.pop("parsed", None)
             yield chunk
-        yield AIMessageChunk("", additional_kwargs=_parsed(text, parsed_as))
+        yield AIMessageChunk(content="", additional_kwargs=_parsed(text, parsed_as))
 
     if not _is_a_model(parsed_as):
         return stream

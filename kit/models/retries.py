@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TypeVar
 
 from kit import context
@@ -92,17 +93,26 @@ class _FirstRows:
             raise _halt(ModelRefused(f"{cause}\nCheck the model's settings, and what the graph sends to it."), error)
 
 
+@lru_cache(maxsize=64)
+def _first_rows_of(run: str) -> _FirstRows:
+    return _FirstRows(None)
+
+
 @dataclass(eq=False)
 class _Run(Supervision):
     first_rows: _FirstRows = field(default_factory=lambda: _FirstRows(None))
 
 
 @contextmanager
-def supervised(keep_calls: bool = False, rows: int | None = None) -> Iterator[Supervision]:
-    """`rows` is how many the run has. Inside another run, such as a compile, they are that run's rows."""
+def supervised(keep_calls: bool = False, rows: int | None = None, part_of: str | None = None) -> Iterator[Supervision]:
+    """`rows` is how many the run has. Inside another run, such as a compile, they are that run's rows.
+
+    `part_of` names the run in another process that a worker's row belongs to.
+    """
     install()
     outer = context.current().supervision
-    current = _Run(keep_calls=keep_calls, first_rows=outer.first_rows if isinstance(outer, _Run) else _FirstRows(rows))
+    shared = _first_rows_of(part_of) if part_of else outer.first_rows if isinstance(outer, _Run) else None
+    current = _Run(keep_calls=keep_calls, first_rows=shared or _FirstRows(rows))
     try:
         with context.using(supervision=current):
             yield current

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable
-from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+from kit.private.patching import patch
 
 
 def keep_connections_apart(applies: Callable[[], bool]) -> None:
@@ -15,17 +16,13 @@ def keep_connections_apart(applies: Callable[[], bool]) -> None:
 
 
 def _send_through_twin(kind: Any, applies: Callable[[], bool]) -> None:
-    send, close = kind.handle_async_request, kind.aclose
-
-    @wraps(send)
-    async def send_apart(pool: Any, request: Any) -> Any:
+    @patch(kind, "handle_async_request", takes=["request"])
+    async def send_apart(send: Any, pool: Any, request: Any) -> Any:
         if applies() and "kit_twin" not in vars(pool):
             pool.kit_twin = twin = copy.copy(pool)
             twin._connections, twin._requests = [], []
         return await send(pool.kit_twin if applies() else pool, request)
 
-    @wraps(close)
-    async def close_own(pool: Any) -> None:
+    @patch(kind, "aclose")
+    async def close_own(close: Any, pool: Any) -> None:
         await close(getattr(pool, "kit_twin", pool) if applies() else pool)
-
-    kind.handle_async_request, kind.aclose = send_apart, close_own

@@ -6,10 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from email.utils import formatdate
 from importlib.metadata import version
+from typing import TypedDict
 
 import anyio
 import dspy
 import pytest
+from langchain_core.caches import InMemoryCache
+from langgraph.graph import StateGraph
 
 import kit
 from kit import context
@@ -173,6 +176,23 @@ def test_a_run_stops_when_its_first_rows_all_meet_one_refusal(server, library, r
     assert len(server.requests) == sent
 
 
+def test_a_worker_counts_the_first_rows_of_each_run(server):
+    ask = client(server, "openai", "dspy")
+    server.fail(UNEXPLAINED)
+    with pytest.raises(ModelRefused), halts_as_errors():
+        for number in range(50):
+            with supervised(part_of=f"{server.url} {number % 2}"):
+                row(ask, str(number))
+    assert len(server.requests) == 9
+
+
+def test_an_error_stays_out_of_the_users_own_cache(server):
+    chat = server.chat("openai", cache=InMemoryCache())
+    server.fail(ERRORS["openai"]["finish_error"], times=1)
+    assert outcome(lambda question: chat.invoke(question).text) == chat.invoke("?").text == "Paris"
+    assert len(server.requests) == 2
+
+
 def test_a_refusal_is_the_rows_own_once_the_model_has_answered_or_if_it_names_the_row(server):
     ask = client(server, "openai", "langchain")
     with supervised(rows=20):
@@ -208,7 +228,10 @@ SENT_AS = {
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_settings_reach_a_wrapped_chat_model_under_its_own_names(server, provider):
-    assert kit.lm(server.chat(provider), temperature=0.5, max_tokens=30, seed=7)("?") == ["Paris"]
+    chat = server.chat(
+        provider, "gemma-3-27b-it" if provider == "gemini" else None
+    )  # Gemini's own has one temperature.
+    assert kit.lm(chat, temperature=0.5, max_tokens=30, seed=7)("?") == ["Paris"]
     assert SENT_AS[provider](server.requests[0].body) == [0.5, 30, 7]
 
 
@@ -235,3 +258,30 @@ def test_a_reply_costs_the_same_in_both_libraries(server, provider, usage):
             client(server, provider, library)("?")
     by_dspy, *others = [call.dollars for call in reading.calls]
     assert by_dspy > 0 and others == pytest.approx([by_dspy] * 2)
+
+
+class State(TypedDict):
+    question: str
+    answer: str
+
+
+@pytest.mark.parametrize("optimizer", ["evaluate", "race", "bootstrap", "mipro"])
+def test_no_score_is_given_when_every_row_is_refused(server, optimizer):
+    ask = dspy.Predict("question -> answer")
+    ask.lm = server.lm("openai")
+
+    def forgiving(state):
+        with suppress(Exception):
+            return {"answer": ask(question=state["question"]).answer}
+        return {"answer": "unknown"}
+
+    graph = StateGraph(State).add_node(forgiving).set_entry_point("forgiving").compile()
+    rows = [dspy.Example(question=f"Q{number}", answer="Paris").with_inputs("question") for number in range(30)]
+    metric = kit.graders.exact_match("answer")
+    server.fail(UNEXPLAINED)
+    with pytest.raises(ModelRefused, match="Something is wrong"), dspy.context(lm=ask.lm):
+        if optimizer == "evaluate":
+            kit.evaluate(graph, metric, rows[:2])
+        else:
+            kit.compile(graph, metric, train=rows[:10], val=rows[10:20], test=rows[20:], optimizer=optimizer)
+    assert len(server.requests) < 30

@@ -75,10 +75,13 @@ async def areplay_events(model: BaseChatModel, result: ChatResult, run_manager: 
     await model._areplay_v2_events_for_cache_hit(result.generations, run_manager=run_manager, **options)
 
 
+def cache_key(model: BaseChatModel, messages: list[BaseMessage], options: Any) -> tuple[str, str]:
+    return dumps([message.model_copy(update={"id": None}) for message in messages]), model._get_llm_string(**options)
+
+
 def look_up(cache: BaseCache, model: BaseChatModel, messages: list[BaseMessage], options: Any) -> ChatResult | None:
     """The reply in the user's own cache."""
-    prompt = dumps([message.model_copy(update={"id": None}) for message in messages])
-    found = cache.lookup(prompt, model._get_llm_string(**options))
+    found = cache.lookup(*cache_key(model, messages, options))
     return ChatResult(generations=model._convert_cached_generations(found)) if isinstance(found, list) else None
 
 

@@ -25,7 +25,7 @@ def without_retries(model: BaseChatModel) -> tuple[BaseChatModel, int]:
     for name, value in list(vars(model).items()):
         # The clients of OpenAI, Anthropic, Groq and others are built alike. A resource holds its client.
         client = value if hasattr(type(value), "with_options") else getattr(value, "_client", None)
-        if hasattr(type(client), "with_options") and getattr(client, "max_retries", 0):
+        if hasattr(type(client), "with_options") and getattr(client, "max_retries", None):
             with suppress(TypeError):
                 once = client.with_options(max_retries=0)  # type: ignore[union-attr]
                 changes[name] = once if client is value else type(value)(once)
