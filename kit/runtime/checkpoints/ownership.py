@@ -74,7 +74,7 @@ def _file(variable: str) -> str:
 
 def _source(graph: Pregel) -> Any:
     """What a graph shares with its copies, tuned ones included."""
-    return getattr(graph, "builder", None) or next(iter(graph.nodes.values()))
+    return getattr(graph, "builder", None) or next(iter(graph.nodes.values()), graph)
 
 
 def _variables(source: Any) -> list[str]:
