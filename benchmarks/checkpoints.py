@@ -125,12 +125,27 @@ def listing(folder: Path, count: int = 10_000) -> str:
     return f"| Listing {count:,} threads, CPU ms | {costs[0][0]:.0f} | {costs[1][0]:.0f} |"
 
 
+def history(folder: Path) -> list[str]:
+    threads, lines = Threads(loop(Ours, kit.checkpointer(folder / "turns.db"))), []
+    for turn in range(1, 201):
+        threads.run({"left": 1}, "t")
+        if turn in (50, 200):
+            stock: list[Cost] = []
+            ours: list[Cost] = []
+            with timed(stock, 1):
+                count = len(list(threads.graph.get_state_history(on("t"))))
+            with timed(ours, 1):
+                assert len(threads.history("t")) == count
+            lines.append(f"| The history of {turn} turns, CPU ms | {stock[0][0]:,.0f} | {ours[0][0]:.1f} |")
+    return lines
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         print("| ms a step, CPU / clock | Stock | Kit | Times less |\n| --- | --- | --- | --- |")
         short_threads(folder)
-        lines = [*long_threads(folder), listing(folder)]
+        lines = [*long_threads(folder), listing(folder), *history(folder)]
     print("\n| | Stock | Kit |\n| --- | --- | --- |", *lines, sep="\n")
 
 

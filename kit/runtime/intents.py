@@ -19,6 +19,7 @@ from kit.runtime.records import ORIGIN, Records
 from kit.values import digest
 
 CHECKPOINT_WAIT_SECONDS = 30
+RUN = "__kit_run"  # The setting that names a run, on a thread whose runs are all attempts at one job.
 
 
 def intent_key(task: Task, records: Records, call: str) -> str:
@@ -43,7 +44,10 @@ def intent_key(task: Task, records: Records, call: str) -> str:
     # A subgraph that remembers may go on in place of starting over, and how far it has come tells the two apart.
     remembers = any(":" not in level and not level.isdigit() for level in levels)
     place = node_path(task.namespace), [_steps_into_call(task, *step) for step in steps[:-1]] if remembers else None
-    for (_, checkpoint), origin in zip(steps, origins, strict=True):
+    scopes = [(checkpoint, origin) for (_, checkpoint), origin in zip(steps, origins, strict=True)]
+    if run := task.settings.get(RUN):
+        scopes.append((run, thread))
+    for checkpoint, origin in scopes:
         number = _number(thread, records, _digest(checkpoint, place, call), key)
         key = records.claim(thread, f"intent:{_digest(origin, place, call, number)}", key) or key
     return records.claim(thread, known, key) or key

@@ -8,12 +8,14 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
+from langgraph.graph import END, START, StateGraph
 
 import kit
 import kit.tracking
 from kit.cli.main import main
 from kit.temporal import Fleet, connection
 from kit.temporal.rows import roster
+from tests.shapes import State
 
 SHOUT = "task = kit.Task(graph=two_steps(), metric=exact, train=rows(8), test=rows(6, 200), lm=learner_lm())\n"
 # Every call is logged, and those for later rows wait for as long as the file `hold` exists.
@@ -157,3 +159,22 @@ def test_no_server_is_said(write_task, capsys, command, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         assert main([command, script, "--temporal", f"127.0.0.1:{deaf.getsockname()[1]}"]) == 1
     assert "No Temporal server answers at 127.0.0.1" in capsys.readouterr().err
+
+
+def test_a_failed_run_that_is_started_again_repeats_no_effect(server, start):
+    charges, errors = [], [ValueError("a bug")]
+    charge = kit.tool(lambda: charges.append(1), name="charge", once=True)
+
+    def pay(state):
+        charge()
+        if len(charges) == 2 and errors:
+            raise errors.pop()
+        return {"question": state["question"] + "."}
+
+    builder = StateGraph(State).add_node(pay).add_edge(START, "pay")
+    builder.add_conditional_edges("pay", lambda state: END if state["question"] == "..." else "pay")
+    run = start(builder.compile(checkpointer=kit.checkpointer("threads.db")), {"question": ""})
+    with pytest.raises(kit.KitError, match="a bug"):
+        server(run.result())
+    again = server(run.durable.start(server.client, {"question": ""}, id=run.handle.id))
+    assert (server(again.result())["question"], len(charges)) == ("...", 3)

@@ -27,6 +27,7 @@ from kit.private.langgraph.answers import repeatable, tell_pauses_apart
 from kit.private.langgraph.remote import supply
 from kit.redaction import redact
 from kit.runtime.checkpoints import Unstorable
+from kit.runtime.intents import RUN
 from kit.runtime.loop import wait_for
 from kit.temporal.activities import in_thread
 from kit.temporal.graphs.limits import read_input
@@ -64,6 +65,7 @@ class Order:
     failed: tuple[str, Raised] | None = None
     answers: dict[str, Any] = field(default_factory=dict)
     log: list[bytes] = field(default_factory=list)
+    run: str | None = None  # Differs when a run that failed is started again under its id.
 
 
 _running: ContextVar[tuple[Any, Order, TemporalHistory]] = ContextVar("kit_temporal_step")
@@ -120,7 +122,7 @@ class Step:
     async def _advance(self, order: Order, saver: TemporalHistory) -> tuple[Interrupt, ...]:
         """Start, or go on from wherever an earlier attempt stopped. Returns the pauses that it ends on."""
         host, graph = self._host, self._alone.copy({"checkpointer": saver})
-        own: RunnableConfig = {"configurable": {**order.configurable, "thread_id": order.thread}}
+        own: RunnableConfig = {"configurable": {**order.configurable, "thread_id": order.thread, RUN: order.run}}
         config = merge_configs(host.graph.config, host.config, own)
         before = await graph.aget_state(config)
         answers = {pause.id: order.answers[pause.id] for pause in before.interrupts if pause.id in order.answers}

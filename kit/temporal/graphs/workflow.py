@@ -149,6 +149,7 @@ class GraphWorkflow:
         if self._adapted.has_step_store and not store:
             store = await workflow.execute_local_activity(OPEN_ACTIVITY, **_CHORE)
         self._shared = {"ledger": store, "context": unseal(request.get("context"))}
+        self._shared["run"] = workflow.info().first_execution_run_id
         self._shared["configurable"] = unseal(request.get("configurable")) or {}
         saver = TemporalHistory(unseal(request.get("log", [])))
         config: RunnableConfig = {"configurable": {"thread_id": self._thread}}
