@@ -6,7 +6,7 @@ import contextlib
 import pytest
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Interrupt, interrupt
 
 import kit
 from kit.runtime.threads import Threads
@@ -123,6 +123,7 @@ def test_going_on_after_the_first_answer_never_answers_the_second_pause(saver, i
     assert graph.invoke(Command(resume="no"), on())["value"] == [True, "no"]
 
 
+@pytest.mark.skipif(not hasattr(Interrupt, "response_schema"), reason="this LangGraph has no typed answers")
 def test_a_question_stays_open_after_an_answer_of_the_wrong_type(saver):
     threads = Threads(chain(saver, ("ask", lambda state: {"value": interrupt("How many?", response_schema=int)})))
     threads.run({"left": 1}, "t")
