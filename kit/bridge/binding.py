@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import dspy
 
@@ -51,6 +51,14 @@ class Binding:
             self.warned.add(message)
             logger.warning("%s", message)
 
+    def sent_without_demos(self, node: str) -> None:
+        message = f"A prompt in {node} was too long for the model with its demos, and was sent without them."
+        self.fell_back("kit.without_demos", message)
+
+    @functools.cached_property
+    def needs_callers(self) -> bool:
+        return any(site.needs_callers and self.tunings.get(site.name) for site in self.catalog.sites)
+
     def fell_back(self, tag: str, message: str) -> None:
         """Say that a call goes out with less than its tuning: once in the log, and on every trace."""
         self.warn_once(message)
@@ -66,6 +74,7 @@ class ActiveBinding:
     levels_above: int = 0
     outer: "ActiveBinding | None" = None
     recorder: Any = None
+    callers: Any = None
     module_depth: int = field(default_factory=lambda: len(dspy.settings.caller_modules or ()))
 
     def with_outer(self) -> Iterator["ActiveBinding"]:
@@ -76,6 +85,15 @@ class ActiveBinding:
 
     def node(self) -> str:
         return "/".join(node_path(current_namespace())[self.levels_above :])
+
+    def running_function(self) -> Any:
+        return self.binding.catalog.functions.get(self.node())
+
+    def follow_callers(self) -> Self:
+        from kit.bridge.holders import Callers  # Not at the top: serving needs it only for a tie.
+
+        self.callers = Callers(self.running_function)
+        return self
 
     def match(self, observe: Callable[[], ObservedCall], key: Hashable = None) -> Match:
         """The call's site and tuning. Calls with the same `key` match alike, unless only their holders differ."""

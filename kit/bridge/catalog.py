@@ -28,6 +28,7 @@ class Catalog:
         self.late: list[CallSite] = []
         self.escaped: set[str] = set()
         self.visited: set[str] = set()
+        self.exploring = False  # While it is set, sites keep samples of their prompts.
         self._index = {(site.base, site.holder): site for site in self.sites}
         self._lock = threading.Lock()
         self._expecting = 0
@@ -81,15 +82,17 @@ class FrozenCatalog(Catalog):
         candidates = self._by_base.get(call.base, [])
         if not call.node:  # A router that `update_state` runs belongs to no node.
             candidates = [site for site in self.sites if site.asks == call.asks]
-        return candidates[0].choose(candidates, call) if candidates else None
+        return candidates[0].choose(candidates, call, lambda: self._is_edited(call.node)) if candidates else None
 
     def displaced_by(self, call: ObservedCall) -> list[CallSite]:
         """None for a call on a branch that no row took, as against one that an edit brought."""
-        node = call.node
+        neighbours = (site for site in self.sites if site.node == call.node and site.library == call.library)
+        return [site for site in neighbours if self._is_edited(call.node) or _same_holder(site.holder, call.holder)]
+
+    def _is_edited(self, node: str) -> bool:
         if node not in self._edited:
             self._edited[node] = node in self._hashes and self._hashes[node] != source_hash(self.functions.get(node))
-        neighbours = (site for site in self.sites if site.node == node)
-        return [site for site in neighbours if self._edited[node] or _same_holder(site.holder, call.holder)]
+        return self._edited[node]
 
 
 def _same_holder(one: str, other: str) -> bool:

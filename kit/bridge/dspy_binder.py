@@ -12,7 +12,6 @@ import dspy
 from pydantic import TypeAdapter
 
 from kit import context
-from kit.bridge import holders
 from kit.bridge.binding import ActiveBinding, active_binding
 from kit.bridge.sites import CallSite, ObservedCall, Signature, instructions_of, same_text
 from kit.bridge.tuning import Demo, Tuning
@@ -20,13 +19,17 @@ from kit.private.dspy import predictors as hooks
 from kit.private.patching import Plan
 from kit.values import digest
 
+_CALLING_LINE = re.compile(r"[\w<>]+\+\d")  # As a holder, it says that nothing lasting holds the predictor.
 _NO_TEXT_FORM = re.compile(r"<[\w.]+ [^<>]*at 0x[0-9a-fA-F]+>")
 
 
 @dataclass
 class PredictorCall(ObservedCall):
+    library: ClassVar[str] = "dspy"
+
     signature: Signature
     demos: list[Any]
+    inputs: dict[str, Any]
     passes_demos: bool = False
     passes_signature: bool = False
 
@@ -42,7 +45,7 @@ class PredictorCall(ObservedCall):
             inputs=list(self.signature.input_fields),
             outputs=list(self.signature.output_fields),
             types=field_types(self.signature),
-            rebuilt=self.passes_signature or holders.is_calling_line(self.holder),
+            rebuilt=self.passes_signature or _CALLING_LINE.match(self.holder) is not None,
             keeps_demos=self.passes_demos,
             first_call=self,
         )
@@ -82,9 +85,9 @@ class PredictorSite(CallSite):
         if call.passes_demos or call.demos != first.demos:
             self.keeps_demos = True
 
-    def learn_row(self, row_inputs: Mapping[str, Any], call_inputs: Mapping[str, Any]) -> None:
-        for name in row_inputs.keys() & call_inputs.keys():
-            given, sent = row_inputs[name], call_inputs[name]
+    def learn_row(self, row_key: str, row_inputs: Mapping[str, Any], call: PredictorCall) -> None:
+        for name in row_inputs.keys() & call.inputs.keys():
+            given, sent = row_inputs[name], call.inputs[name]
             key = (name, type(given))
             if type(given) is not type(sent) and sent is not None and key not in self.conversions:
                 self.conversions[key] = _conversion(given, sent)
@@ -96,7 +99,7 @@ class PredictorSite(CallSite):
         self.keeps_demos |= other.keeps_demos
 
     @classmethod
-    def choose(cls, candidates: list[Self], call: PredictorCall) -> Self | None:
+    def choose(cls, candidates: list[Self], call: PredictorCall, node_edited: Callable[[], bool]) -> Self | None:
         worded_alike = [site for site in candidates if site._worded_like(call)]
         if len(worded_alike) == 1 and (len(candidates) == 1 or worded_alike[0].instructions is not None):
             return worded_alike[0]
@@ -129,6 +132,14 @@ class PredictorSite(CallSite):
         """DSPy leaves out a demo that lacks every input or every output."""
         demo = dict(self._plain_fields(example))
         return demo if demo.keys() & self.inputs and demo.keys() & self.outputs else None
+
+    def tuned_parts(self, text: str) -> dict[str, Any]:
+        return {} if self.instructions in (None, text) else {"instructions": text}
+
+    def full_instructions(self, tuning: Tuning) -> str:
+        if self.instructions is None:  # Not those of whichever row came first, or a compile would not be repeatable.
+            return "These instructions vary by row and are not tuned."
+        return tuning.instructions or self.instructions
 
     @property
     def own_demos(self) -> list[Any]:
@@ -210,8 +221,8 @@ def _tuned_call(innermost: ActiveBinding, predictor: dspy.Predict, own: dict[str
         if site and tuning:
             _apply(tuning, site, active.binding.models.get(site.name), predictor, signature, kwargs)
         if active.recorder:
-            inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}
-            recording = active.recorder.call(site, inputs, in_dspy_trace=True)
+            call = observe()
+            recording = active.recorder.call(site, call.inputs, call)
             break
     with recording as results:
         try:
@@ -219,8 +230,7 @@ def _tuned_call(innermost: ActiveBinding, predictor: dspy.Predict, own: dict[str
         except dspy.ContextWindowExceededError:
             if not kwargs.get("demos") or kwargs["demos"] is own.get("demos"):
                 raise
-            message = f"A prompt in {node} was too long for the model with its demos, and was sent without them."
-            innermost.binding.fell_back("kit.without_demos", message)
+            innermost.binding.sent_without_demos(node)
             results.append((yield kwargs | {"demos": own.get("demos", predictor.demos)}))
     return results[0]
 
@@ -234,11 +244,15 @@ def _observe(
     own: dict[str, Any],
 ) -> PredictorCall:
     def find_holder() -> str:
+        from kit.bridge import holders  # Not at the top: serving needs it only for a tie.
+
         modules = (dspy.settings.caller_modules or ())[active.module_depth :] or [predictor]
-        return holders.of_predictor(active.binding.catalog.functions.get(node), predictor, modules)
+        return holders.of_predictor(active.running_function(), predictor, modules)
 
     demos = list(kwargs.get("demos", predictor.demos))
-    return PredictorCall(node, _asks(signature), find_holder, signature, demos, "demos" in own, "signature" in own)
+    inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}
+    passes = "demos" in own, "signature" in own
+    return PredictorCall(node, _asks(signature), find_holder, signature, demos, inputs, *passes)
 
 
 def _apply(

@@ -1,23 +1,26 @@
-"""Telling apart predictors with equal fields in one node, by what holds them or else by what calls them."""
+"""Telling apart the calls of one node that ask for the same thing, by what holds or else what calls each."""
 
 import functools
 import inspect
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from itertools import islice, pairwise
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
+from uuid import UUID
 from weakref import WeakKeyDictionary
 
 import dspy
+from langchain_core.callbacks import BaseCallbackHandler
 
 MAX_OBJECTS = 3000
 MAX_ITEMS = 200
 _PLAIN = (str, bytes, int, float, type(None), dspy.Predict, dspy.BaseLM, dspy.Example)
-_LIBRARIES = ("dspy", "langgraph", "langchain", "langchain_core", "mlflow", "pydantic", "numpy", "kit")
+_LIBRARIES = ("dspy", "deepagents", "langsmith", "mlflow", "opentelemetry", "pydantic", "numpy", "tenacity", "kit")
+_MIDDLEWARE = ("wrap_model_call", "wrap_tool_call")  # They come and go, and have two names each.
 
 Named = Iterable[tuple[str, Any]]
 
@@ -47,9 +50,61 @@ def called_as(function: Any, modules: Sequence[dspy.Module]) -> str:
     return start + "".join(_search(_children(owner), inner) or ".copy" for owner, inner in pairwise(modules))
 
 
-def is_calling_line(holder: str) -> bool:
-    """Whether nothing lasting was found to hold the predictor."""
-    return re.match(r"[\w<>]+\+\d", holder) is not None
+class Callers(BaseCallbackHandler):
+    """The calling code of each LangChain run. A chain's steps run in tasks and threads whose stacks do not show it."""
+
+    run_inline = True
+    ignore_llm = ignore_chat_model = ignore_retriever = True
+
+    def __init__(self, running_function: Callable[[], Any]) -> None:
+        self._running_function = running_function
+        self._nodes: set[UUID] = set()
+        self.of_run: dict[UUID | None, tuple[str, ...]] = {}
+
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **run: Any) -> None:
+        tags = run.get("tags") or ()
+        parent = run.get("parent_run_id")
+        if any(tag.startswith("graph:step:") for tag in tags):
+            self._nodes.add(run_id)
+            self.of_run[run_id] = self.of_run.get(parent, ())
+        else:
+            self.of_run[run_id] = self.leading_to(parent, tags)
+
+    def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **run: Any) -> None:
+        self.of_run[run_id] = (*self.leading_to(run.get("parent_run_id"), ()), serialized["name"])
+
+    def leading_to(self, parent: UUID | None, tags: Iterable[str]) -> tuple[str, ...]:
+        """What leads to the run that the calling code is starting."""
+        lines = _calling_lines() or (self._gathered() if parent in self._nodes else [])
+        return (*self.of_run.get(parent, ()), *lines, *_steps(tags))
+
+    def _gathered(self) -> list[str]:
+        """A task of `asyncio.gather` has no line of the user's, so it goes by the variable that holds its runnable."""
+        if not inspect.iscoroutinefunction(function := self._running_function()):
+            return []
+        frame, outermost = inspect.currentframe(), None
+        while frame and not frame.f_globals.get("__name__", "").startswith("asyncio."):
+            frame, outermost = frame.f_back, frame
+        runnable = outermost.f_locals.get("self") if frame and outermost else None
+        return [name] if runnable is not None and (name := held_by(function, runnable)) else []
+
+
+def of_chat_call(callers: Callers | None, callbacks: Any, metadata: Mapping[str, Any]) -> str:
+    """The agent's name, then the tools and the lines of the user's code that lead to the call."""
+    callers = callers or Callers(lambda: None)
+    leading = callers.leading_to(getattr(callbacks, "parent_run_id", None), getattr(callbacks, "tags", ()))
+    parts = (metadata.get("lc_agent_name"), *leading)
+    return " ".join(dict.fromkeys(filter(None, parts))) or "call"
+
+
+def _steps(tags: Iterable[str]) -> list[str]:
+    """A run's place in a chain, which tells apart two calls that one line makes."""
+    return [f"#{match[1]}" for tag in tags if (match := re.fullmatch(r"(?:map:key|seq:step):(?!1$)(.+)", tag))]
+
+
+def _calling_lines() -> list[str]:
+    frames = _user_frames(until=("asyncio.", "kit.bridge.tuned", "kit.evaluation.graph_run"))
+    return [_calling_line(frame) for frame in frames if not frame.f_code.co_name.endswith(_MIDDLEWARE)]
 
 
 def _search(roots: Named, target: Any) -> str | None:
@@ -87,7 +142,7 @@ def _children(value: Any) -> Named:
 
 def _in_library(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
+    return package in _LIBRARIES or package.startswith(("langchain", "langgraph")) or package in sys.stdlib_module_names
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -116,11 +171,11 @@ def _names_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*code.co_names, *nested)))
 
 
-def _user_frames() -> list[FrameType]:
+def _user_frames(until: tuple[str, ...] = ("langgraph.", "asyncio.")) -> list[FrameType]:
     """The user's own frames between LangGraph and the predictor, outermost first."""
     frames = []
     frame = inspect.currentframe()
-    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(("langgraph.", "asyncio.")):
+    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(until):
         # Comprehensions have frames of their own only before Python 3.12.
         if not _in_library(module) and not frame.f_code.co_name.endswith("comp>"):
             frames.append(frame)
@@ -138,5 +193,9 @@ def _frame_variables(frame: FrameType, target: Any) -> Iterator[tuple[str, Any]]
 
 def _calling_line(frame: FrameType) -> str:
     """The function and the rank of the calling line among its lines of code, which comments do not move."""
-    lines = {line for _, _, line in frame.f_code.co_lines() if line and line < frame.f_lineno}
-    return f"{frame.f_code.co_name}+{len(lines)}"
+    return _ranked(frame.f_code, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(code: CodeType, number: int) -> str:
+    return f"{code.co_name}+{len({line for _, _, line in code.co_lines() if line and line < number})}"

@@ -24,6 +24,7 @@ class PredictorCall(NamedTuple):
     inputs: dict[str, Any]
     outputs: dspy.Prediction
     model_call: Call | None = None  # Kept only when an evaluation asks for it.
+    continued: bool = False  # A later call of the same agent holds this one among its steps.
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Outcome:
     paused: bool = False
     steps: list[Step] = field(default_factory=list)
     calls: list[PredictorCall] = field(default_factory=list)
-    sites: list[Any] = field(default_factory=list)  # Of every call, whether or not it counted.
+    observed: list[Any] = field(default_factory=list)  # Every call, whether or not it counted; kept for discovery.
     tool_calls: list[ToolCall] = field(default_factory=list)
     model_calls: list[Call] = field(default_factory=list)  # Kept only when an evaluation asks for them.
     usage: Usage = field(default_factory=Usage)
@@ -49,11 +50,15 @@ class Outcome:
     def path(self) -> list[str]:
         return [step.node for step in self.steps]
 
+    def whole_calls(self) -> list[PredictorCall]:
+        """Those that can become demos. Of an agent's turn that is the last, which shows the rest."""
+        return [call for call in self.calls if call.name and not call.continued]
+
     def trace(self) -> list[tuple[dspy.Predict, dict[str, Any], dspy.Prediction]]:
         """The calls as DSPy's optimizers know them: as calls of the program's own predictors."""
         stand_ins = getattr(self.program, "stand_ins", None)
         predictors = dict(self.program.named_predictors()) if stand_ins is None else stand_ins
-        return [(predictors[c.name], c.inputs, c.outputs) for c in self.calls if c.name in predictors]
+        return [(predictors[c.name], c.inputs, c.outputs) for c in self.whole_calls() if c.name in predictors]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Outcome":
         return self

@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import START, StateGraph
 from langgraph.pregel import Pregel
 
-from kit.bridge import dspy_binder
+from kit.bridge import dspy_binder, langchain_binder
 from kit.bridge.binding import Binding, follow_graphs_on_own_threads
 from kit.bridge.catalog import Catalog, FrozenCatalog, ProgramMismatch, source_hash
 from kit.bridge.saved import SavedProgram, SavedSite
@@ -63,6 +63,7 @@ class Program(dspy.Module):
     def __init__(self, graph: Any, **options: Any) -> None:
         super().__init__()
         dspy_binder.install()
+        langchain_binder.install()
         follow_graphs_on_own_threads()
         self.source = _as_graph(graph)
         self.input_types = (lambda: graph) if isinstance(graph, dspy.Module) else (lambda: self.source)
@@ -136,7 +137,7 @@ class Program(dspy.Module):
         self.adopt(saved, {s.name: s.tuning.model.model(offered) for s in saved.call_sites if s.tuning.model})
         return self
 
-    def take_on(self, sites: Iterable[CallSite]) -> None:
+    def take_on(self, sites: Iterable[CallSite], prepare: Callable[[Any], object] = bool) -> None:
         """Give a stand-in to these sites and any others seen so far. Each keeps what was tuned on its earlier one."""
         catalog = self.catalog
         earlier = {site: (self.stand_ins[site.name], self._tuning(site)) for site in self.sites}
@@ -145,9 +146,13 @@ class Program(dspy.Module):
         name_sites(catalog.sites)
         self.stand_ins, self._tunings = {}, {}
         for site in catalog.sites:
+            site.settle()
+            prepare(site)
             was, tuning = earlier.get(site, (None, Tuning()))
             self._stand_in(
-                site, tuning.model_copy(update={} if site.instructions else {"instructions": None}), was and was.lm
+                site,
+                tuning.model_copy(update={} if site.instructions is not None else {"instructions": None}),
+                was and was.lm,
             )
 
     def named_parameters(self) -> list[tuple[str, dspy.Predict]]:
@@ -168,7 +173,7 @@ class Program(dspy.Module):
     def reopened(self) -> Self:
         """A copy to compile, with its own record of the call sites and of the rows that reach them."""
         twin = self.deepcopy()
-        twin.catalog = Catalog(self.catalog.functions, (dataclasses.replace(site, rows=set()) for site in self.sites))
+        twin.catalog = Catalog(self.catalog.functions, (site.afresh() for site in self.sites))
         mark_uncompiled(twin)
         return twin
 
@@ -207,9 +212,8 @@ class Program(dspy.Module):
         return [stand_in.signature.__doc__, stand_in.lm, site.instructions, *items]
 
     def _stand_in(self, site: CallSite, tuning: Tuning, lm: dspy.BaseLM | None) -> None:
-        demos = None if tuning.demos is None else map(dspy.Example, tuning.demos)
-        self.stand_ins[site.name] = stand_in = site.stand_in(tuning.instructions, demos)
-        stand_in.lm, stand_in.config = lm, dict(tuning.settings)
+        self.stand_ins[site.name] = site.stand_in(tuning)
+        self.stand_ins[site.name].lm = lm
         self._tunings[site.name] = self._state(site), tuning  # Not made anew, so that it stays as it was tested.
 
     def adopt(self, saved: SavedProgram, models: Mapping[str, dspy.BaseLM]) -> None:
@@ -224,19 +228,19 @@ class Program(dspy.Module):
 
 def tuning_of(site: CallSite, stand_in: dspy.Predict, keep_personal_data: bool) -> Tuning:
     """What an optimizer has done to a stand-in, converted and masked before any row runs with it."""
-    instructions, demos = site.tuned_instructions(instructions_of(stand_in.signature)), None
+    wording, demos = site.tuned_parts(instructions_of(stand_in.signature)), None
     if len(stand_in.demos) != len(site.own_demos) or not all(map(_same_demo, stand_in.demos, site.own_demos)):
         demos = [demo for demo in map(site.demo, stand_in.demos) if demo]
         demos = demos if demos or site.own_demos else None
-    if not keep_personal_data and (instructions or demos):
+    if not keep_personal_data and (wording or demos):
         keep = str(
             [*site.description().values(), *(info.json_schema_extra for info in site.signature().fields.values())]
         )
-        instructions = instructions and without_personal_data(instructions, keep)
+        wording = {name: part and without_personal_data(part, keep) for name, part in wording.items()}
         demos = demos and [without_personal_data(demo, keep) for demo in demos]
     model = ModelChoice.of(stand_in.lm) if stand_in.lm else None
     settings = plain_settings(stand_in.config, site.name)
-    return Tuning(instructions=instructions, demos=demos, settings=settings, model=model)
+    return Tuning(**wording, demos=demos, settings=settings, model=model)
 
 
 def _same_demo(one: Any, other: Any) -> bool:

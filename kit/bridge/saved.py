@@ -8,20 +8,21 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, TypeAdapter, field_validator, model_validator
 
 from kit.bridge.dspy_binder import PredictorSite
+from kit.bridge.langchain_binder import ChatSite
 from kit.bridge.sites import CallSite
 from kit.bridge.tuning import Tuning
 from kit.files import read_versioned
 
 VERSION = 2
 
-_SITE_CLASSES: dict[str, type[CallSite]] = {"dspy": PredictorSite}
+_SITE_CLASSES: dict[str, type[CallSite]] = {"dspy": PredictorSite, "langchain": ChatSite}
 
 
 class SavedSite(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     name: str
-    library: Literal["dspy"]
+    library: Literal["dspy", "langchain"]
     source: dict[str, Any]  # What the graph's code said when it was tuned.
     tuning: Tuning
 

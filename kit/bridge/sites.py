@@ -5,8 +5,8 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 import dspy
@@ -19,6 +19,8 @@ Signature = Any  # A subclass of dspy.Signature.
 @dataclass
 class ObservedCall(ABC):
     """One call, with the prompt that it is about to send."""
+
+    library: ClassVar[str]
 
     node: str
     asks: str
@@ -61,6 +63,10 @@ class CallSite(ABC):
     def base(self) -> str:
         return f"{self.node}:{self.asks}"
 
+    def afresh(self) -> Self:
+        """A copy that no row has reached."""
+        return replace(self, rows=set())
+
     def description(self) -> dict[str, Any]:
         """What is saved."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
@@ -69,8 +75,21 @@ class CallSite(ABC):
     def learn(self, call: Any) -> None:
         """Note how a call differs from the earlier ones."""
 
-    def learn_row(self, row_inputs: Mapping[str, Any], call_inputs: Mapping[str, Any]) -> None:  # noqa: B027
+    @abstractmethod
+    def learn_row(self, row_key: str, row_inputs: Mapping[str, Any], call: Any) -> None:
         """Note what the graph makes of a row's columns on their way here."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Draw conclusions from the rows so far, before a stand-in is made."""
+
+    def continues(self, earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
+        """Whether the inputs of a call hold the whole of an earlier one."""
+        return False
+
+    @property
+    def needs_callers(self) -> bool:
+        """Whether its calls can be told from others only by following every run that leads to them."""
+        return False
 
     @abstractmethod
     def merge(self, other: Self) -> None:
@@ -78,7 +97,7 @@ class CallSite(ABC):
 
     @classmethod
     @abstractmethod
-    def choose(cls, candidates: list[Any], call: Any) -> Self | None:
+    def choose(cls, candidates: list[Any], call: Any, node_edited: Callable[[], bool]) -> Self | None:
         """Which of the saved sites of its node that ask for the same thing makes this call."""
 
     @abstractmethod
@@ -98,23 +117,22 @@ class CallSite(ABC):
         """Those of the source that tuned demos would replace."""
         return []
 
-    def tuned_instructions(self, text: str) -> str | None:
-        """What to save of the instructions that an optimizer left on the stand-in."""
-        return None if self.instructions in (None, text) else text
+    @abstractmethod
+    def tuned_parts(self, text: str) -> dict[str, Any]:
+        """What a tuning keeps of the instructions that an optimizer left on the stand-in."""
 
-    def full_instructions(self, tuned: str | None) -> str:
+    @abstractmethod
+    def full_instructions(self, tuning: Tuning) -> str:
         """The reverse."""
-        if self.instructions is None:  # Not those of whichever row came first, or a compile would not be repeatable.
-            return "These instructions vary by row and are not tuned."
-        return tuned or self.instructions
 
-    def stand_in(self, instructions: str | None = None, demos: Iterable[Any] | None = None) -> dspy.Predict:
+    def stand_in(self, tuning: Tuning) -> dspy.Predict:
         """The predictor that optimizers edit in this site's place."""
         signature = self.signature()
         # GEPA matches trace steps by signature; the tag keeps equal signatures in two nodes apart.
         signature = signature.with_updated_fields(next(iter(signature.output_fields)), kit_predictor=self.name)
-        predictor = dspy.Predict(signature.with_instructions(self.full_instructions(instructions)))
-        predictor.demos = list(self.own_demos if demos is None else demos)
+        predictor = dspy.Predict(signature.with_instructions(self.full_instructions(tuning)))
+        predictor.demos = list(self.own_demos if tuning.demos is None else map(dspy.Example, tuning.demos))
+        predictor.config = dict(tuning.settings)
         predictor.keeps_instructions = self.instructions is None
         return predictor
 

@@ -62,7 +62,7 @@ class Tuned(Pregel):
     def _bound(self, config: RunnableConfig | None) -> context.Reentered:
         namespace = namespace_in((config or {}).get("metadata")) or current_namespace()
         active = ActiveBinding(self.kit_binding, len(node_path(namespace)), outer=context.current().binding)
-        return context.Reentered(binding=active)
+        return context.Reentered(binding=active.follow_callers() if self.kit_binding.needs_callers else active)
 
     def _context(self, input: Any, given: Any) -> Any:
         [default] = self.kit_context

@@ -61,6 +61,7 @@ class Tuning(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     instructions: str | None = None
+    tool_notes: dict[str, str] = {}
     demos: list[Demo] | None = None
     settings: dict[str, Any] = {}
     model: ModelChoice | None = None

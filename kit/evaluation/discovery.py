@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from typing import Any
 
 import dspy
 
 from kit import context
+from kit.bridge.langchain_binder import ChatSite
 from kit.bridge.outcome import Outcome
 from kit.bridge.program import Program
 from kit.errors import KitError
 from kit.evaluation.graph_run import Paused
+from kit.evaluation.labelled_demos import Probe, labeller
 from kit.evaluation.pool import as_finished
 from kit.evaluation.rows import inputs_of
 from kit.evaluation.run_row import run_row
@@ -21,14 +23,16 @@ logger = logging.getLogger(__name__)
 
 
 def discover(program: Program, examples: Sequence[dspy.Example], workers: int) -> None:
-    outcomes = explore(program, examples, workers)
+    probes = explore(program, examples, workers)
     if not program.stand_ins:
-        raise nothing_found(program, outcomes)
+        raise nothing_found(program, probes)
     for note in escapes(program):
         logger.warning("%s", note)
 
 
-def explore(program: Program, examples: Sequence[dspy.Example], workers: int) -> list[Outcome]:
+def explore(
+    program: Program, examples: Sequence[dspy.Example], workers: int, metric: Any = None, earlier: Sequence[Probe] = ()
+) -> list[Probe]:
     """Run the rows, and take on the call sites in the order of their first call. There may be none."""
 
     def visit(numbered: tuple[int, dspy.Example]) -> tuple[int, Outcome]:
@@ -40,10 +44,19 @@ def explore(program: Program, examples: Sequence[dspy.Example], workers: int) ->
     # In this process, since a stand-in is made from the call itself.
     with program.catalog.discovering(), context.using(placement=None, row_gate=None), replayable():
         visits = as_finished(visit, list(enumerate(examples)), workers, supervised())
-        with closing(visits):
-            outcomes = [outcome for _, outcome in sorted(visits, key=lambda visit: visit[0])]
-    program.take_on(site for outcome in outcomes for site in outcome.sites)
-    return outcomes
+        program.catalog.exploring = True
+        try:
+            probes = [*earlier, *((examples[number], outcome) for number, outcome in sorted(visits))]
+        finally:
+            visits.close()
+            program.catalog.exploring = False
+
+    def prepare(site: Any) -> None:
+        if isinstance(site, ChatSite) and site.samples and probes:
+            site.labelled_demo = labeller(site, probes, metric)
+
+    program.take_on((entry.site for _, outcome in probes for entry in outcome.observed), prepare)
+    return probes
 
 
 def escapes(program: Program) -> list[str]:
@@ -54,14 +67,16 @@ def escapes(program: Program) -> list[str]:
     ]
 
 
-def nothing_found(program: Program, outcomes: list[Outcome]) -> KitError:
-    errors = [outcome.error for outcome in outcomes if outcome.error]
+def nothing_found(program: Program, probes: list[Probe]) -> KitError:
+    errors = [outcome.error for _, outcome in probes if outcome.error]
     if notes := escapes(program):
         cause = notes[0]
     elif errors:
         cause = f"{len(errors)} of them failed, the first with {describe(errors[0])}"
     else:
-        cause = "Only DSPy modules can be tuned, not LangChain or direct model calls. Give rows that reach one."
-    error = KitError(f"No predictors were found in {len(outcomes)} rows. {cause}")
+        cause = (
+            "The kit tunes DSPy's predictors and LangChain's chat models, not direct calls. Give rows that reach one."
+        )
+    error = KitError(f"No call sites were found in {len(probes)} rows. {cause}")
     error.__cause__ = errors[0] if errors else None
     return error

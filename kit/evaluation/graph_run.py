@@ -80,11 +80,13 @@ class GraphRun:
         recorder.describe(outcome, self._dspy_trace)
         outcome.context, outcome.paused = self._context, self._pauses is not None
         recorder.catalog.visited.update(recorder.nodes())
-        for entry in list(recorder.entries):
-            if entry.site:
-                entry.site.rows.add(self._row.key)
-                entry.site.learn_row(self.inputs, entry.inputs)
-        outcome.sites = recorder.sites_in_order()
+        catalog, observed = recorder.catalog, [entry for entry in recorder.in_order() if entry.site]
+        outcome.observed = observed if catalog.exploring else []
+        for entry in observed:
+            site: Any = entry.site
+            site.rows.add(self._row.key)
+            if catalog.exploring or site in catalog.late:
+                site.learn_row(self._row.key, self.inputs, entry.call)
         if outcome.error is None:
             outcome.prediction = FinalState.of(self._final_values(), outcome)
         elif isinstance(outcome.error, dspy.AdapterParseError) and recorder.unparsed:
@@ -101,7 +103,7 @@ class GraphRun:
             own_copy(self.options.start).write_to(saver_of(self.graph, config), thread)
         with (
             dspy.context(trace=self._dspy_trace, caller_modules=[]),
-            context.using(binding=ActiveBinding(self._binding, recorder=self._recorder)),
+            context.using(binding=ActiveBinding(self._binding, recorder=self._recorder).follow_callers()),
         ):
             parent_run = var_child_runnable_config.set(None)
             try:

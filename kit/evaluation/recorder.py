@@ -13,6 +13,7 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from kit import context
 from kit.bridge.catalog import Catalog
+from kit.bridge.langchain_binder import ChatCall
 from kit.bridge.outcome import Outcome, PredictorCall, Step
 from kit.bridge.sites import CallSite
 from kit.context import ToolCall
@@ -47,7 +48,7 @@ class Entry:
     attempt: Attempt
     order: tuple[Any, ...]
     inputs: dict[str, Any]
-    in_dspy_trace: bool
+    call: Any
     results: list[dspy.Prediction] = field(default_factory=list)
     model_calls: Sequence[Call] = ()
 
@@ -102,10 +103,10 @@ class Recorder(BaseCallbackHandler):
         self._tool_calls.append((*self._position(), call))
 
     @contextmanager
-    def call(self, site: CallSite | None, inputs: dict[str, Any], in_dspy_trace: bool = False) -> Iterator[list[Any]]:
+    def call(self, site: CallSite | None, inputs: dict[str, Any], call: Any) -> Iterator[list[Any]]:
         """Around a call at a call site. The list that it yields takes the prediction."""
         halt_if_stopped()
-        entry = Entry(site, *self._position(), snapshot(inputs), in_dspy_trace)
+        entry = Entry(site, *self._position(), snapshot(inputs), call)
         self.entries.append(entry)
         keep_calls = (supervision := context.current().supervision) and supervision.keep_calls
         with meter(keep_calls=True) if keep_calls else nullcontext() as calls:
@@ -120,8 +121,8 @@ class Recorder(BaseCallbackHandler):
         """Every node that started, whether or not it finished."""
         return {attempt.node for attempt in list(self._by_namespace.values())}
 
-    def sites_in_order(self) -> list[CallSite]:
-        return [entry.site for entry in sorted(self.entries, key=lambda entry: entry.order) if entry.site]
+    def in_order(self) -> list[Entry]:
+        return sorted(self.entries, key=lambda entry: entry.order)
 
     def describe(self, outcome: Outcome, dspy_trace: list[Any]) -> None:
         """Fill in what counted. BestOfN and Refine drop their losing attempts from DSPy's trace."""
@@ -132,10 +133,23 @@ class Recorder(BaseCallbackHandler):
 
         traced = {id(prediction) for _, _, prediction in dspy_trace}
         discarded: list[Call] = []
-        for entry in sorted(self.entries, key=lambda entry: entry.order):
-            if entry.results and (id(entry.results[0]) in traced or not entry.in_dspy_trace) and counted(entry.attempt):
+        latest: dict[str, int] = {}
+        for entry in self.in_order():
+            if (
+                entry.results
+                and (id(entry.results[0]) in traced or isinstance(entry.call, ChatCall))
+                and counted(entry.attempt)
+            ):
                 name = entry.site.name if entry.site else ""
                 sent = entry.model_calls[-1] if entry.model_calls else None
+                before = latest.get(name)
+                if (
+                    entry.site
+                    and before is not None
+                    and entry.site.continues(outcome.calls[before].inputs, entry.inputs)
+                ):
+                    outcome.calls[before] = outcome.calls[before]._replace(continued=True)
+                latest[name] = len(outcome.calls)
                 outcome.calls.append(PredictorCall(name, entry.attempt.node, entry.inputs, entry.results[0], sent))
                 discarded += entry.model_calls[:-1]  # Replies that did not parse.
             else:

@@ -9,7 +9,6 @@ from typing import Any
 import dspy
 
 from kit import context, progress, tracking
-from kit.bridge.outcome import Outcome
 from kit.bridge.program import tuning_of
 from kit.bridge.tuning import ModelChoice
 from kit.errors import KitError, halts_as_errors
@@ -140,17 +139,17 @@ def _discover(student: GraphProgram, splits: Splits, search: Search, workers: in
     """Run training rows until every node has been seen, or enough rows have missed the rest."""
     rows = random.Random(0).sample(splits.train, len(splits.train))
     nodes, catalog = set(student.nodes), student.catalog
-    outcomes: list[Outcome] = []
+    probes: list[Any] = []
     probed = 0
     with meter() as probe:
         while probed < min(len(rows), MAX_PROBE_ROWS * (1 if catalog.sites else 8)):
             batch = rows[probed : probed + PROBE_BATCH]
-            outcomes += explore(student, batch, workers)
+            probes = explore(student, batch, workers, search.settings.metric, probes)
             probed += len(batch)
             if catalog.sites and nodes <= catalog.visited:
                 break
     if not catalog.sites:
-        raise nothing_found(student, outcomes)
+        raise nothing_found(student, probes)
     search_rows = optimizers.planned_rows(search.optimizer, splits, len(catalog.sites))
     return CostEstimate.of(probe.usage, probed, search_rows, len(splits.test))
 
@@ -171,7 +170,9 @@ def _blind_spots(program: GraphProgram, usage: Usage) -> list[str]:
         notes.append(f"No row reached {', '.join(unseen)}; any predictor there keeps its own prompt.")
     tunable = {"", *(site.node for site in (*catalog.sites, *catalog.late))}
     if direct := sorted(usage.by_node.keys() - tunable):
-        notes.append(f"The model calls of {', '.join(direct)} go through no DSPy predictor, so they were not tuned.")
+        notes.append(
+            f"The model calls of {', '.join(direct)} go through no predictor or chat model, so they were not tuned."
+        )
     return notes
 
 

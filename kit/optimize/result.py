@@ -117,7 +117,10 @@ def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[Predicto
         texts = _readable(site, old), _readable(site, new)
         diff = "\n".join(difflib.unified_diff(*texts, "before", "after", n=10**6, lineterm=""))
         remark = "keeps its instructions, which vary by row" if site.instructions is None else ""
-        demos, reworded = site.own_demos if new.demos is None else new.demos, old.instructions != new.instructions
+        demos, reworded = (
+            site.own_demos if new.demos is None else new.demos,
+            (old.instructions, old.tool_notes) != (new.instructions, new.tool_notes),
+        )
         lines.append(PredictorLine(site.name, len(site.rows), len(demos), old != new, reworded, remark, diff))
     late = "appeared after discovery, so it was not tuned"
     return lines + [
@@ -126,7 +129,7 @@ def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[Predicto
 
 
 def _readable(site: CallSite, tuning: Tuning) -> list[str]:
-    lines = site.full_instructions(tuning.instructions).splitlines()
+    lines = site.full_instructions(tuning).splitlines()
     for demo in filter(None, map(site.demo, site.own_demos)) if tuning.demos is None else tuning.demos:
         lines.append("")
         for name, value in demo.items():

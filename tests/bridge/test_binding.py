@@ -103,7 +103,7 @@ def test_a_tuned_graph_works_as_a_subgraph_and_leaves_its_reader_alone(lm):
 
 
 def test_no_predictors_is_an_error(lm):
-    with pytest.raises(kit.KitError, match="No predictors were found in 2 rows"):
+    with pytest.raises(kit.KitError, match="No call sites were found in 2 rows"):
         kit.GraphProgram(chain(("n", lambda state: {}))).discover(rows(2))
     with pytest.raises(kit.KitError, match=r"discover\(examples\)"):
         dspy.LabeledFewShot().compile(kit.GraphProgram(two_steps()), trainset=rows(2))

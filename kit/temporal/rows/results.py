@@ -49,7 +49,7 @@ class Result:
             portable(values | {"usage": row.usage.to_dict(), "prediction": None if row.error else state}),
             {
                 **portable({name: getattr(outcome, name) for name in ("steps", "tool_calls", "crashed_in")}),
-                "calls": [(*portable(call[:4]), call.model_call) for call in outcome.calls],
+                "calls": [(*portable(call[:4]), *call[4:]) for call in outcome.calls],
                 **({"context": outcome.context} if not scored and travels(outcome.context) else {}),
             },
             findings,
