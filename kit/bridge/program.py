@@ -79,8 +79,6 @@ class Program(dspy.Module):
     def sites(self) -> list[CallSite]:
         return [site for site in self.catalog.sites if site.name in self.stand_ins]
 
-    slots = sites  # MOVED
-
     @property
     def nodes(self) -> list[str]:
         return [path for path in self.catalog.functions if START not in path]
@@ -264,11 +262,3 @@ def _as_graph(subject: Any) -> Pregel:
     state: Any = dict
     builder: Any = StateGraph(state)
     return builder.add_node(module).add_edge(START, "module").compile()
-
-
-def __getattr__(name: str) -> Any:  # MOVED
-    from importlib import import_module
-
-    if name not in ("GraphProgram", "as_program"):
-        raise AttributeError(name)
-    return getattr(import_module("kit.evaluation.program"), name)

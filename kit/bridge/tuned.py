@@ -79,7 +79,7 @@ def tune(
     attributes = {"kit_binding": binding, "kit_program": saved, "kit_context": [run_context], "untuned_class": own}
     twin = copy.copy(graph)
     twin.__class__ = type(own.__name__, (Tuned,) if own is Pregel else (Tuned, own), attributes)
-    defaults = merge_configs(graph.config, config) if isinstance(config, dict) else graph.config or {}
+    defaults = merge_configs(graph.config, config) if config else graph.config or {}
     twin.config = {**defaults, "metadata": {**defaults.get("metadata", {}), "kit_program": saved.fingerprint()}}
     return twin
 

@@ -1,1 +1,0 @@
-from kit.evaluation.rows import inputs_of as inputs_of  # MOVED

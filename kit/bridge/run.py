@@ -1,1 +1,0 @@
-from kit.evaluation.graph_run import check_inputs as check_inputs  # MOVED
