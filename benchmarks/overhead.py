@@ -8,15 +8,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import median
 from typing import Any, TypedDict
 
 import dspy
+from langchain_core.messages import HumanMessage, SystemMessage
 from langgraph.graph import START, StateGraph
 
 import kit
-from kit.testing import scripted_lm
+from kit.bridge.chat_demos import Addition
+from kit.testing import scripted_chat_model, scripted_lm
 
 ROUNDS = 31
 
@@ -47,13 +49,34 @@ def cpu(work: Callable[[], Any]) -> float:
     return time.process_time() - started
 
 
-def tuned_against_by_hand(nodes: int, asynchronous: bool) -> tuple[float, float]:
-    """The median ratio over alternating rounds, and the baseline's seconds a run."""
+def dspy_graphs(nodes: int) -> tuple[Any, Any]:
     by_hand, predictors = build(nodes)
     set_prompts(predictors)
     program = kit.GraphProgram(build(nodes)[0]).discover([dspy.Example(text="a").with_inputs("text")])
     set_prompts(program.predictors())
-    tuned, runs = program.graph, 100 // nodes
+    return by_hand, program.graph
+
+
+def chat_graphs(nodes: int) -> tuple[Any, Any]:
+    """By hand, each node sends the very messages that the tuned one does."""
+    model = scripted_chat_model("b", record=False)
+
+    def graph(start: list[Any]) -> Any:
+        def node(state: State) -> State:
+            return {"text": str(model.invoke([*start, HumanMessage(state["text"])]).text)}
+
+        return StateGraph(State).add_sequence([(f"n{n}", node) for n in range(nodes)]).add_edge(START, "n0").compile()
+
+    system = SystemMessage("Rewrite the text in the house style.")
+    program = kit.GraphProgram(graph([system])).discover([dspy.Example(text="a").with_inputs("text")])
+    for predictor in program.predictors():
+        predictor.demos = [dspy.Example(request=f"plain {n}", reply=f"styled {n}") for n in range(4)]
+    tuning = program.saved().call_sites[0].tuning
+    return graph(Addition(tuning, (), None).added_to([system, HumanMessage("")], False)[:-1]), program.graph
+
+
+def tuned_against_by_hand(by_hand: Any, tuned: Any, runs: int, asynchronous: bool) -> tuple[float, float]:
+    """The median ratio over alternating rounds, and the baseline's seconds a run."""
 
     async def awaited(graph: Any) -> None:
         for _ in range(runs):
@@ -80,12 +103,10 @@ def wall(*arguments: str) -> float:
 def main() -> None:
     dspy.configure(lm=scripted_lm({"rewritten": "b"}, record=False), disable_history=True)
     print("| Graph (simulated model) | By hand, ms of CPU a run | Tuned graph |\n| --- | --- | --- |")
-    for nodes in (5, 50):
-        for asynchronous in (False, True):
-            ratio, seconds = tuned_against_by_hand(nodes, asynchronous)
-            print(
-                f"| {nodes} nodes, {'ainvoke' if asynchronous else 'invoke'} | {seconds * 1e3:.1f} | {ratio - 1:+.1%} |"
-            )
+    for (library, graphs), nodes in product((("DSPy", dspy_graphs), ("LangChain", chat_graphs)), (5, 50)):
+        for method in ("invoke", "ainvoke"):
+            ratio, seconds = tuned_against_by_hand(*graphs(nodes), 100 // nodes, method == "ainvoke")
+            print(f"| {library}, {nodes} nodes, {method} | {seconds * 1e3:.1f} | {ratio - 1:+.1%} |")
     imports = wall("-c", "import dspy, langgraph.graph, mlflow")
     print(f"\n| Start-up | Seconds | Against importing the three libraries ({imports:.2f} s) |\n| --- | --- | --- |")
     for label, arguments in (("`kit --help`", ["--help"]), ("A usage error", ["eval"])):

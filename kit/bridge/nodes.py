@@ -9,9 +9,9 @@ import dspy
 from langchain_core.runnables import Runnable
 from langgraph.config import get_config
 
-from kit.bridge.tokens import astream_call, stream_call
+from kit.bridge.tokens import Writer, astream_call, stream_call
 from kit.errors import KitError
-from kit.private.langgraph.graphs import custom_stream_writer, state_keys, sync_and_async
+from kit.private.langgraph.graphs import state_keys, sync_and_async
 from kit.private.langgraph.node_path import current_node
 
 Names = str | Sequence[str] | Mapping[str, str] | None
@@ -26,20 +26,21 @@ def node(module: dspy.Module, *, inputs: Names = None, outputs: Names = None) ->
     """A node that calls `module` with values from the state and writes its outputs back.
 
     By default fields and state keys match by name. A list picks the fields; a mapping goes from field to state key.
-    Under `stream_mode="custom"` it sends `{"node", "field", "token"}` for each piece of text.
+    Under `stream_mode="custom"` it sends `{"node", "field", "token"}` for each piece of text, and under
+    `stream_mode="messages"` the fields that it writes stream as replies.
     """
     if not isinstance(module, dspy.Module):
         raise MappingError(f"kit.node takes an instance of a DSPy module, such as dspy.Predict(...), not {module!r}.")
     fields = _Fields(module, inputs, outputs)
 
     def call(state: Any) -> dict[str, Any]:
-        values, writer = fields.read(state), custom_stream_writer()
+        values, writer = fields.read(state), Writer(_config(), fields.is_written)
         return fields.write(stream_call(module, values, writer) if writer else module(**values))
 
     async def acall(state: Any) -> dict[str, Any]:
         if not hasattr(module, "aforward"):
             return await asyncio.to_thread(call, state)
-        values, writer = fields.read(state), custom_stream_writer()
+        values, writer = fields.read(state), Writer(_config(), fields.is_written)
         return fields.write(await (astream_call(module, values, writer) if writer else module.acall(**values)))
 
     return sync_and_async(call, acall, type(module).__name__)
@@ -74,6 +75,10 @@ class _Fields:
                 mend = f"Set it earlier, or map the field: inputs={{{name!r}: 'another_key'}}."
                 raise MappingError(f"Node {current_node()!r} reads {key!r}, which the state does not hold. {mend}")
         return values
+
+    def is_written(self, field: str) -> bool:
+        keys = state_keys(_config()) if self.outputs is None else self.outputs
+        return field != "reasoning" if keys is None else field in keys
 
     def write(self, prediction: Any) -> dict[str, Any]:
         if not isinstance(prediction, dspy.Example | Mapping):

@@ -36,7 +36,7 @@ def usage_metrics(usage: Usage) -> dict[str, float | None]:
     return billed | {"replayed_calls": usage.replayed.calls}
 
 
-def log_report(run: tracking.Run, report: Report) -> None:
+def log_report(run: tracking.TrackedRun, report: Report) -> None:
     if run.id is None:
         return
     low, high = report.interval

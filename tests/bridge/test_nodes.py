@@ -64,3 +64,18 @@ def test_tokens_are_labelled_on_repeated_and_concurrent_runs(cache):
         first, second = (list(graph.stream({"question": "q"}, stream_mode="custom")) for _ in range(2))
         assert len(first) > 2 and joined(first) == joined(second) == expected("q")
         assert asyncio.run(together()) == [expected(question) for question in "xyzx"]
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_the_fields_that_a_node_writes_stream_as_messages(awaited):
+    graph = chain(("outer", chain(("respond", kit.node(dspy.ChainOfThought("question -> answer"))))))
+    text, options = "The capital of France is Paris, on the Seine.", {"stream_mode": "messages", "subgraphs": True}
+
+    async def collect():
+        return [event async for event in graph.astream({"question": "q"}, **options)]
+
+    with dspy.context(lm=scripted_lm({"reasoning": "Private thoughts.", "answer": text})):
+        events = asyncio.run(collect()) if awaited else list(graph.stream({"question": "q"}, **options))
+    chunks = [chunk for _, (chunk, _) in events]
+    assert len(chunks) > 1 and "".join(chunk.text for chunk in chunks) == text and len({c.id for c in chunks}) == 1
+    assert {(about["langgraph_node"], about["field"]) for _, (_, about) in events} == {("respond", "answer")}

@@ -8,6 +8,7 @@ from langgraph._internal._constants import CONFIG_KEY_TASK_ID
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.config import get_stream_writer
 from langgraph.pregel import Pregel
+from langgraph.pregel._messages import StreamMessagesHandler
 
 from kit.private.patching import patch
 
@@ -77,6 +78,12 @@ def custom_stream_writer() -> Callable[[Any], None] | None:
         return None
     # The writer that LangGraph hands out for no reader is an empty function, which closes over no queue.
     return writer if getattr(writer, "__closure__", True) else None
+
+
+def message_streamers(config: RunnableConfig) -> list[Any]:
+    """The callback handlers behind `stream_mode="messages"`, if anybody reads that."""
+    handlers = getattr(config.get("callbacks"), "handlers", ())
+    return [handler for handler in handlers if isinstance(handler, StreamMessagesHandler)]
 
 
 def state_keys(config: RunnableConfig) -> set[str] | None:

@@ -86,7 +86,10 @@ class RowService:
         budget = CallersBudget(coordinator, ticket.caps)
         receipt = Receipt(ticket.account, coordinator.attempt, self._introduction.name, budget.ended)
         try:
-            with context.using(budgets=(budget, *context.current().budgets)), supervised(ticket.keep_calls) as watch:
+            with (
+                context.using(budgets=(budget, *context.current().budgets)),
+                supervised(ticket.keep_calls, part_of=ticket.coordinator) as watch,
+            ):
                 watch.stop = stop
                 receipt.result = result = self._run(ticket, self._setup(ticket, coordinator))
             if len(packed := pack(receipt)) <= LARGEST and not holds_credential(result):
