@@ -34,7 +34,7 @@ class Helper:
                 start_new_session=True,  # Ctrl-C is for the program, which then has its last traces to store.
             )
             ready = self._ready = threading.Event()
-            starting = threading.Thread(target=lambda: _succeeded(process) and ready.set(), daemon=True)
+            starting = threading.Thread(target=lambda: ready.set() if _succeeded(process) else None, daemon=True)
             starting.start()
             self._starting = starting
 

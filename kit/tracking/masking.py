@@ -139,7 +139,7 @@ def _leave_ended_parents(spans: list[Data]) -> None:
 def _info(trace: Trace, spans: list[Data], masker: Masker) -> TraceInfo:
     info, root, raw = trace.info, spans[0], trace.data.spans[0].to_dict()
     metadata, tags = masker.labels(info.trace_metadata), masker.labels(info.tags)
-    previews = {}
+    previews: Data = {}
     for key, short, field in ((INPUTS, "mlflow.traceInputs", "request"), (OUTPUTS, "mlflow.traceOutputs", "response")):
         preview = getattr(info, f"{field}_preview")
         if (whole := root["attributes"].get(key)) != raw["attributes"].get(key):  # A preview may cut a key in two.

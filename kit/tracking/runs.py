@@ -138,7 +138,7 @@ def _start(stores: "Stores", name: str, tags: dict[str, str]) -> TrackedRun:
     outer, current = context.current().tracking_run, stores.current()
     store = (outer and outer.store) or current
     active = mlflow.active_run() if store is current else None
-    parent = (outer and outer.id) or (active and active.info.run_id)
+    parent = (outer and outer.id) or (active.info.run_id if active else None)
 
     def create(store: "Store", parent: str | None) -> TrackedRun:
         labels = tags | ({"mlflow.parentRunId": parent} if parent else {})

@@ -15,6 +15,7 @@ import kit
 from kit.context import current, using
 from kit.errors import KitError, halts_as_errors
 from kit.models.factory import describe
+from kit.private.dspy.providers import engine_of
 from kit.private.langgraph.graphs import needs_event_loop
 from kit.runtime.checkpoints import serializer
 from kit.runtime.loop import wait_for_users
@@ -37,7 +38,7 @@ class _Serving:
         source = program.parent.parent.joinpath("code", *settings["module"].split(".")).with_suffix(".py")
         found = defined_in(source, settings["variable"])
         own = found.lm if isinstance(found, kit.Task) else None
-        self.lm = kit.lm(named) if (named := settings["lm"] or own) else None
+        self.lm: Any = kit.lm(named) if (named := settings["lm"] or own) else None
         if self.lm and self.lm.model == settings.get("tested_model"):
             self.lm = kit.lm(named, **settings["lm_settings"])
         self._everywhere = settings.get("lm_everywhere", False)
@@ -75,7 +76,7 @@ def model_settings(lm: Any) -> dict[str, Any]:
     chosen, default = current().lm, dspy.settings.lm
     tested = chosen or default
     if lm is not None and not isinstance(lm, str):
-        tested, engine = lm, getattr(lm, "engine", "auto")
+        tested, engine = lm, engine_of(lm)
         if hasattr(engine, "source"):
             lm = f"local:{engine.source}"
         elif type(lm) is dspy.LM and isinstance(engine, str):

@@ -57,7 +57,7 @@ def _activated(store: "Store") -> Iterator[None]:
     def switch(uri: str | None, experiment_id: str | None) -> None:
         processors = private.span_processors()  # The user's, which a change of store would drop.
         with environment.variables_kept("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID"):
-            mlflow.set_tracking_uri(uri)
+            mlflow.set_tracking_uri(uri)  # type: ignore[arg-type]
             if experiment_id:
                 mlflow.set_experiment(experiment_id=experiment_id)
         mlflow.tracing.configure(span_processors=processors)

@@ -47,7 +47,7 @@ def _prompt(client: MlflowClient, run_id: str, name: str, instructions: str) -> 
 def _traces(client: MlflowClient, traces: list[dict[str, Any]]) -> None:
     tracing = private.TracingClient(client.tracking_uri)
     spans = [[Span.from_dict(span) for span in trace["spans"]] for trace in traces]
-    by_experiment = defaultdict(list)
+    by_experiment: dict[str, list[Span]] = defaultdict(list)
     for trace, own in zip(traces, spans, strict=True):
         by_experiment[trace["experiment"]] += own
     # A database does half the work if it has the traces first. Others then say whether they have kept the spans.
@@ -65,7 +65,7 @@ def _traces(client: MlflowClient, traces: list[dict[str, Any]]) -> None:
         files = {name: b64decode(content) for name, content in trace["attachments"].items()}
         private.upload(tracing, stored, [] if has_spans else own, files)
         if prompts := json.loads(info.tags.get("mlflow.linkedPrompts", "[]")):
-            versions = [PromptVersion(each["name"], int(each["version"]), "") for each in prompts]
+            versions = [PromptVersion(each["name"], int(each["version"]), "") for each in prompts]  # type: ignore[abstract]
             client.link_prompt_versions_to_trace(versions, info.trace_id)
     if is_database:
         _log_spans(tracing, by_experiment)
