@@ -68,7 +68,7 @@ def whole() -> None:
 
 def memory() -> None:
     print("| `kit.evaluate`, rows | Peak MB | Against 1,000 rows | Whole traces |\n| --- | --- | --- | --- |")
-    results = {rows: measure("kit_traced", rows, 0) for rows in (1000, 10_000)}
+    results = {rows: measure("kit_traced", rows, 0) for rows in (1000, 3000)}
     for rows, result in results.items():
         ratio = result["peak_mb"] / results[1000]["peak_mb"]
         print(f"| {rows:,} | {result['peak_mb']:.0f} | {ratio:.2f}x | {result['whole']} |")

@@ -38,9 +38,10 @@ class _Serving:
         source = program.parent.parent.joinpath("code", *settings["module"].split(".")).with_suffix(".py")
         found = defined_in(source, settings["variable"])
         own = found.lm if isinstance(found, kit.Task) else None
-        self.lm: Any = kit.lm(named) if (named := settings["lm"] or own) else None
-        if self.lm and self.lm.model == settings.get("tested_model"):
-            self.lm = kit.lm(named, **settings["lm_settings"])
+        lm = kit.lm(named) if (named := settings["lm"] or own) else None
+        if lm and lm.model == settings.get("tested_model"):
+            lm = kit.lm(named, **settings["lm_settings"])
+        self.lm = lm
         self._everywhere = settings.get("lm_everywhere", False)
         self.graph = load_tuned(found, program, self.lm)
 

@@ -48,7 +48,7 @@ class Writer:
                 self._helper.start()
             later = len(self._pending) < MOST_TRACES and self._schedule()
         if not later:
-            self.flush()
+            self._flush_when_due()
 
     def flush(self) -> None:
         """Return once every trace submitted so far is stored."""
