@@ -26,6 +26,7 @@ from kit.models.identity import at_work, fingerprint, identity, is_a_providers
 from kit.models.prices import Price, input_share
 from kit.models.settings import is_sampled
 from kit.models.usage import Call
+from kit.private.chat_models import offered_tools
 from kit.private.langchain import calls
 from kit.private.langchain.retries import without_retries
 from kit.values import plain
@@ -55,7 +56,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         self.messages, self.options = messages, options
         self._own_cache, self._fills_own_cache = _own_cache(model), False
         if here.row:
-            here.row.offered_tools.update(tool["name"] for tool in replacing.offered_tools(options))
+            here.row.offered_tools.update(tool["name"] for tool in offered_tools(options))
         self._entry = ChatExchange.open_entry(lambda: [self.model, fingerprint(self._content())])
         sample = self._cache(model, here.trial)
         if isinstance(model, DspyChatModel):

@@ -17,13 +17,13 @@ from kit import context
 from kit.models.chat import DspyChatModel, json_format
 from kit.models.chat_prices import PRICE_KEY
 from kit.models.langchain import ChatEngine
+from kit.private.chat_models import offered_tools
 from kit.private.dspy.providers import engine_of
 from kit.private.langchain.calls import standard_params
 
 # What LangChain's entry points take beside the model's own options.
 _RUN_OPTIONS = ("config", "callbacks", "tags", "metadata", "run_name", "run_id", "ls_structured_output_format")
 _SAMPLING = ("temperature", "max_tokens", "top_p", "seed")
-_SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema", "inputSchema")
 
 
 def as_chat_model(lm: dspy.BaseLM, always_replays: bool = False) -> Any:
@@ -61,47 +61,6 @@ def replaced(model: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatMod
     carried |= {name: options[name] for name in ("stop", *_RUN_OPTIONS) if name in options}
     watching = {name: value for name in ("callbacks", "tags", "disable_streaming") if (value := getattr(model, name))}
     return target.model_copy(update=watching) if watching else target, carried, asked.get("response_format")
-
-
-def offered_tools(options: dict[str, Any]) -> list[dict[str, Any]]:
-    """The functions that a request offers, each with its name, description and parameters."""
-    return list(_functions(options.get("tools") or options.get("functions") or options.get("toolConfig")))
-
-
-def _functions(tools: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(tools, list | tuple):
-        for tool in tools:
-            yield from _functions(tool)
-        return
-    fields = tools.model_dump(exclude_none=True) if isinstance(tools, BaseModel) else tools
-    if not isinstance(fields, dict):
-        return
-    if inner := next(filter(None, map(fields.get, ("function", "toolSpec", "function_declarations", "tools"))), None):
-        yield from _functions(inner)
-    elif fields.get("name"):
-        schema = next(filter(None, map(fields.get, _SCHEMA_KEYS)), {"type": "object", "properties": {}})
-        schema = (
-            _from_gemini(schema) if schema.get("type") == "OBJECT" or "type_" in schema else schema.get("json", schema)
-        )
-        yield {"name": fields["name"], "description": fields.get("description") or "", "parameters": schema}
-
-
-_GEMINI_TYPES: Any = (None, "string", "number", "integer", "boolean", "array", "object", "null")
-
-
-def _from_gemini(schema: dict[str, Any]) -> dict[str, Any]:
-    kind = schema.get("type", schema.get("type_"))
-    kind = _GEMINI_TYPES[kind] if isinstance(kind, int) else kind and str(getattr(kind, "value", kind)).lower()
-    plain = {name: schema[name] for name in ("description", "enum", "required") if schema.get(name)}
-    if kind:
-        plain["type"] = [kind, "null"] if schema.get("nullable") else kind
-    if "properties" in schema and kind == "object":
-        plain["properties"] = {name: _from_gemini(inner) for name, inner in schema["properties"].items()}
-    if schema.get("items"):
-        plain["items"] = _from_gemini(schema["items"])
-    if schema.get("any_of"):
-        plain["anyOf"] = [_from_gemini(inner) for inner in schema["any_of"]]
-    return plain
 
 
 def _tool_options(target: BaseChatModel, asked: dict[str, Any], response_format: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict
 
 from kit.models.prices import Price, checked_price
-from kit.models.replacing import offered_tools
+from kit.private.chat_models import offered_tools
 from kit.testing.prompt import Prompt
 from kit.testing.script import Replies, Script, count_tokens, split_tokens
 

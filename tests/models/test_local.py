@@ -294,7 +294,7 @@ def test_earlier_calls_are_shown_as_the_model_must_write_them():
         "Be brief.\nTools:\nbook(when, guests): Book a table.",
         "Lunch?",
         '{"tool": "book", "args": {"when": "noon", "guests": 2}}',
-        "book returned Booked.",
+        "The book tool says: Booked.",
     ]
 
 

@@ -65,5 +65,5 @@ if __name__ == "__main__":
     for limit in (bucket, window):
         for headers in ({}, {"Retry-After": 1}):
             for library in ("dspy", "langchain"):
-                share, refusals = share_reached(limit, headers, library, rate=20, rows=200)
+                share, refusals = share_reached(limit, headers, library, rate=20, rows=600)
                 print(f"{limit.__name__} {headers} {library}: {share:.0%} of the rate, {refusals:.1f} refusals a row")

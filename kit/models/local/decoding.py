@@ -26,7 +26,7 @@ class Reply:
     """Its methods yield the text as it comes, and empty strings while there is only progress to report."""
 
     def __init__(self, server: Server, prompt: str, sampling: dict[str, Any], max_tokens: int) -> None:
-        self._server, self._prompt, self._sampling, self.max_tokens = server, prompt, sampling, max_tokens
+        self._server, self.prompt, self._sampling, self.max_tokens = server, prompt, sampling, max_tokens
         self.text = ""
         self.cut_short = False
         self._first: dict[str, Any] = {}
@@ -114,7 +114,7 @@ class Reply:
         return piece
 
     def _generate(self, limit: int, **constraints: Any) -> Iterator[str]:
-        body = {"prompt": self._prompt + self.text, "n_predict": limit, "return_progress": True}
+        body = {"prompt": self.prompt + self.text, "n_predict": limit, "return_progress": True}
         with closing(self._server.stream("/completion", body | self._sampling | constraints)) as events:
             for event in events:
                 yield event["content"]

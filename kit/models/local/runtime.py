@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -64,12 +64,8 @@ class Runtime:
             prompt, prefix = self._render(request)
             self._prefixes.load_closest(prompt)
             reply = Reply(self.server, prompt, _sampling(config, prompt), config.max_tokens or DEFAULT_MAX_TOKENS)
-            schema = config.response_format and config.response_format.get("schema", {"type": "object"})
             yield lm15.StreamStartEvent(model=request.model)
-            answer = (
-                reply.write_json(schema) if schema else reply.write_text(list(config.stop), no_json=bool(request.tools))
-            )
-            for piece in chain(tools.write_call(reply, request, self._small), answer):
+            for piece in chain(tools.write_call(reply, request, self._small), self._write_answer(reply, request)):
                 if abandoned.is_set():
                     return
                 if isinstance(piece, lm15.ToolCallDelta):
@@ -81,9 +77,19 @@ class Runtime:
             self._prefixes.note_read(prefix)
         yield lm15.StreamEndEvent(finish_reason or ("length" if reply.cut_short else "stop"), reply.usage)
 
-    def _render(self, request: lm15.Request) -> tuple[str, str]:
+    def _write_answer(self, reply: Reply, request: lm15.Request) -> Iterator[str]:
+        config = request.config
+        if config.response_format:
+            yield from reply.write_json(config.response_format.get("schema", {"type": "object"}))
+            return
+        if self._small and request.messages[-1].role == "tool":  # It would only recite the result.
+            reply.prompt, _ = self._render(request, tools.ASK_FOR_WORDS)
+        yield from reply.write_text(list(config.stop), no_json=bool(request.tools))
+
+    def _render(self, request: lm15.Request, postscript: str = "") -> tuple[str, str]:
         """The prompt in the model's chat template, and the part of it before the last message."""
         messages = tools.as_text(request, self._small)
+        messages[-1]["content"] += postscript
         for message in messages:
             message["content"] = _MARKER.sub(lambda marker: self._defuse(marker[0]), message["content"])
         prompt = self.server.post("/apply-template", {"messages": messages})["prompt"]

@@ -11,6 +11,7 @@ from kit.values import digest
 
 # A small model that has read a result tends to go on calling, and would never answer.
 _MOST_CALLS_A_TURN = 4
+ASK_FOR_WORDS = "\nTell me in a sentence."
 _HOW_TO_CALL = 'To call one, reply with only {"tool": "NAME", "args": {...}}. If none is needed, answer in words.'
 
 
@@ -30,7 +31,7 @@ def as_text(request: lm15.Request, small: bool = True) -> list[dict[str, str]]:
                 names[part.id] = part.name
                 lines.append(json.dumps({"tool": part.name, "args": part.input}, ensure_ascii=False))
             elif part.type == "tool_result":
-                lines.append(f"{names.get(part.id, 'The tool')} returned {_text(part.content)}")
+                lines.append(f"The {names.get(part.id, 'last')} tool says: {_text(part.content)}")
         role = {"tool": "user", "developer": "system"}.get(message.role, message.role)
         messages.append({"role": role, "content": "\n".join(filter(None, lines))})
     return messages
