@@ -14,7 +14,7 @@ from kit.bridge.sites import CallSite, ObservedCall
 from kit.bridge.tuning import Tuning
 from kit.errors import Halt
 from kit.private.langgraph.graphs import before_root_runs
-from kit.private.langgraph.node_path import current_namespace, keep_caller, node_path
+from kit.private.langgraph.node_path import current_namespace, keep_caller, node_name
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class ActiveBinding:
             active = active.outer
 
     def node(self) -> str:
-        return "/".join(node_path(current_namespace())[self.levels_above :])
+        return node_name(current_namespace(), self.levels_above)
 
     def running_function(self) -> Any:
         return self.binding.catalog.functions.get(self.node())
@@ -96,11 +96,11 @@ class ActiveBinding:
         return self
 
     def match(self, observe: Callable[[], ObservedCall], key: Hashable = None) -> Match:
-        """The call's site and tuning. Calls with the same `key` match alike, unless only their holders differ."""
+        """The call's site and tuning. Calls with the same `key` match alike, unless more of one had to be examined."""
         binding = self.binding
         if (match := binding.remembered.get(key)) is None:
             match = binding.match(call := observe())
-            if key and not self.recorder and "holder" not in vars(call):
+            if key and not self.recorder and not call.was_examined:
                 if len(binding.remembered) >= MOST_REMEMBERED:
                     binding.remembered.clear()
                 binding.remembered[key] = match

@@ -6,6 +6,7 @@ A demo is `{"request", "steps", "reply"}`. Its steps are an agent's earlier turn
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -58,6 +59,7 @@ class Addition:
         self.examples = [(request, turns) for request, turns in examples if turns]
         self._turns = [message for number, each in enumerate(self.examples) for message in _as_turns(number, *each)]
         self._before_turns = _joined(self.guidance, self.examples and _ABOUT_TURNS)
+        self._system: tuple[Any, Any] = None, None  # The author's latest, and what it became.
         written = (_as_text(*example) for example in self.examples)
         self.text = _joined(self.guidance, self.examples and _ABOUT_TEXT, *written)
 
@@ -65,7 +67,9 @@ class Addition:
         """The author's messages stay whole and in order. What never changes goes first, for providers' caches."""
         if not self.text:
             return list(messages)
-        start = next((index for index, message in enumerate(messages) if message.type != "system"), len(messages))
+        start = 0
+        while start < len(messages) and messages[start].type == "system":
+            start += 1
         system, rest = messages[:start], messages[start:]
         as_turns = bool(rest) and rest[0].type == "human" and not (system and system_varies)
         if not as_turns and (system or rest[0].type == "human"):
@@ -73,7 +77,10 @@ class Addition:
         if not as_turns:
             return [SystemMessage(self.text, id=TUNED), *messages]
         if system:
-            return [*system[:-1], _extended(system[-1], after=self._before_turns), *self._turns, *rest]
+            own, extended = self._system
+            if own != (parts := (system[-1].content, system[-1].name, system[-1].additional_kwargs)):
+                _, extended = self._system = deepcopy(parts), _extended(system[-1], after=self._before_turns)
+            return [*system[:-1], extended, *self._turns, *rest]
         first, *others = *self._turns, *rest  # The author sent no system message, and some models take none.
         return [_extended(first, before=self._before_turns), *others]
 

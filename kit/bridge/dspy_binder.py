@@ -17,7 +17,6 @@ from kit.bridge.sites import CallSite, ObservedCall, Signature, instructions_of,
 from kit.bridge.tuning import Demo, Tuning
 from kit.private.dspy import predictors as hooks
 from kit.private.patching import Plan
-from kit.values import digest
 
 _CALLING_LINE = re.compile(r"[\w<>]+\+\d")  # As a holder, it says that nothing lasting holds the predictor.
 _NO_TEXT_FORM = re.compile(r"<[\w.]+ [^<>]*at 0x[0-9a-fA-F]+>")
@@ -72,7 +71,7 @@ class PredictorSite(CallSite):
             self.first_call = call
             self.merge(call.new_site())
             self.rebuilt |= self.types is None or self.instructions is None
-            self.keeps_demos |= digest(call.demos) != self.seen_elsewhere
+            self.keeps_demos |= not self.seen_elsewhere(call.demos)
         if (first := self.first_call) is None:  # Loaded from a file, and called for the first time.
             self.first_call = call if self._worded_like(call) else None
             return

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import dspy
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
-from langchain_core.prompt_values import ChatPromptValue, PromptValue
+from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.runnables import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 from pydantic_core import to_jsonable_python
@@ -25,6 +25,7 @@ from kit.private.patching import Plan, afollow, follow
 
 MOST_SAMPLES = 32
 LEAST_LIKENESS = 0.5
+_TOOL_OPTIONS = {"tools", "functions", "toolConfig"}
 
 
 @dataclass
@@ -34,6 +35,7 @@ class ChatCall(ObservedCall):
     model: Any
     messages: list[BaseMessage]
     tools: dict[str, dict[str, Any]]
+    opening: str  # Its system message, if that comes first and is plain text.
 
     @functools.cached_property
     def text(self) -> str:
@@ -109,7 +111,11 @@ class ChatSite(CallSite):
     def choose(cls, candidates: list[Self], call: ChatCall, node_edited: Callable[[], bool]) -> Self | None:
         """By the calling code. Where that has moved or cannot be seen, by what is left of the prompt."""
         [first, *others] = candidates
-        if not others and first.instructions and first._longest_line in call.text:
+        if (
+            not others
+            and first.instructions
+            and (first._longest_line in call.opening or first._longest_line in call.text)
+        ):
             return first
         if held := next((site for site in candidates if site.holder == call.holder), None):
             return held
@@ -122,12 +128,12 @@ class ChatSite(CallSite):
         """The author's text is kept, so no edit of it is drift."""
         return tuning, None
 
-    def addition(self, tuning: Tuning, call: ChatCall, with_demos: bool) -> chat_demos.Addition:
-        key = (id(tuning), with_demos, *call.tools)
+    def addition(self, tuning: Tuning, tools: Collection[str], with_demos: bool) -> chat_demos.Addition:
+        key = (id(tuning), with_demos, *tools)
         if (known := self.additions.get(key)) is None:
             if len(self.additions) >= 64:
                 self.additions.clear()
-            known = self.additions[key] = tuning, chat_demos.Addition(tuning, call.tools, self.schema, with_demos)
+            known = self.additions[key] = tuning, chat_demos.Addition(tuning, tools, self.schema, with_demos)
         return known[1]
 
     def signature(self) -> Signature:
@@ -207,36 +213,48 @@ class _Bound(ChatPromptValue):
     """A prompt that has been through the binder. A stream that falls back on `invoke` brings it here again."""
 
 
+class _Messages(list[BaseMessage]):
+    """As much of a prompt value as `generate_prompt` reads."""
+
+    def to_messages(self) -> list[BaseMessage]:
+        return list(self)
+
+
 class _BoundCall:
     def __init__(self, active: ActiveBinding, model: Any, messages: list[BaseMessage], options: Any, run: Any) -> None:
-        tools = {tool["name"]: tool for tool in offered_tools(options)}
+        tools = {tool["name"]: tool for tool in offered_tools(options)} if _TOOL_OPTIONS & options.keys() else {}
         schema = (options.get("ls_structured_output_format") or {}).get("schema")
         asks = _schema_name(schema) if schema else "tools" if tools else "reply"
-        self._tuned: list[tuple[Any, Tuning, ChatCall]] = []
+        self._tuned: list[tuple[Any, Tuning]] = []
         self._binding, self._messages, self.lm = active.binding, messages, None
         self.recording: AbstractContextManager[list[Any]] = nullcontext([])
         self._structured = schema is not None
+        self._tools, first = tools, messages[0]
+        opening = first.content if first.type == "system" and isinstance(first.content, str) else ""
         for each in active.with_outer():
-            call = ChatCall(each.node(), asks, functools.partial(_holder, each, run), model, messages, tools)
-            site, tuning, _ = each.match(lambda call=call: call)  # type: ignore[misc]
+            node = each.node()
+            observe = functools.partial(_observe, each, node, asks, run, model, messages, tools, opening)
+            site, tuning, _ = each.match(observe, (node, asks, hash(opening)))
             if site and tuning:
-                self._tuned.append((site, tuning, call))
-                self.lm = None if context.current().lm else each.binding.models.get(site.name, self.lm)
+                self._tuned.append((site, tuning))
+                if each.binding.models and not context.current().lm:
+                    self.lm = each.binding.models.get(site.name, self.lm)
             if each.recorder:
+                call = observe()
                 self.recording = each.recorder.call(
                     site, site.inputs_of(call) if isinstance(site, ChatSite) else {}, call
                 )
                 break
         self._is_recorded = bool(each.recorder)
 
-    def prompt(self, with_demos: bool = True) -> _Bound:
+    def prompt(self, with_demos: bool = True) -> list[BaseMessage]:
         messages = self._messages
-        for site, tuning, call in self._tuned:
-            messages = site.addition(tuning, call, with_demos).added_to(messages, site.system_varies)
-        return _Bound.model_construct(messages=messages)
+        for site, tuning in self._tuned:
+            messages = site.addition(tuning, self._tools, with_demos).added_to(messages, site.system_varies)
+        return messages
 
-    def shorter_prompt(self, error: Exception) -> _Bound:
-        if not any(tuning.demos for _, tuning, _ in self._tuned):
+    def shorter_prompt(self, error: Exception) -> list[BaseMessage]:
+        if not any(tuning.demos for _, tuning in self._tuned):
             raise error
         self._binding.sent_without_demos(self._tuned[0][0].node)
         return self.prompt(with_demos=False)
@@ -248,7 +266,7 @@ class _BoundCall:
     def on_its_model(self) -> AbstractContextManager[Any]:
         return context.using(lm=self.lm) if self.lm else nullcontext()
 
-    def plan(self) -> Plan[_Bound]:
+    def plan(self) -> Plan[list[BaseMessage]]:
         with self.recording as results, self.on_its_model():
             try:
                 result = yield self.prompt()
@@ -264,21 +282,28 @@ def _schema_name(schema: Any) -> str:
     return getattr(schema, "__name__", "structured")
 
 
-def _holder(active: ActiveBinding, run: Mapping[str, Any]) -> str:
-    from kit.bridge import holders  # Not at the top: serving needs it only for a tie.
+def _observe(active: ActiveBinding, node: str, asks: str, run: Mapping[str, Any], *prompt: Any) -> ChatCall:
+    def find_holder() -> str:
+        from kit.bridge import holders  # Not at the top: serving needs it only for a tie.
 
-    return holders.of_chat_call(active.callers, run.get("callbacks"), run.get("metadata") or {})
+        return holders.of_chat_call(active.callers, run.get("callbacks"), run.get("metadata") or {})
+
+    return ChatCall(node, asks, find_holder, *prompt)
 
 
 def _bind(model: Any, prompt: Any, options: Any, run: Any) -> _BoundCall | None:
     here = context.current()
-    if isinstance(prompt, _Bound) or here.sending or not (active := active_binding(lambda: "of a chat model")):
+    if (
+        type(prompt) is _Bound
+        or here.sending
+        or not (active := here.binding or active_binding(lambda: "of a chat model"))
+    ):
         return None
-    if isinstance(prompt, PromptValue):
+    if hasattr(prompt, "to_messages"):
         messages = prompt.to_messages()
     else:
         messages = [HumanMessage(prompt)] if isinstance(prompt, str) else convert_to_messages(_listed(prompt))
-    if not messages or any(message.id == chat_demos.TUNED for message in messages[:4]):
+    if not messages or chat_demos.TUNED in [message.id for message in messages[:4]]:
         return None
     return _BoundCall(active, model, messages, options, run() if callable(run) else run)
 
@@ -291,7 +316,7 @@ def _generating(driver: Callable[..., Any]) -> Callable[..., Any]:
     def generate(method: Any, model: Any, prompts: list[Any], *args: Any, **options: Any) -> Any:
         if len(prompts) != 1 or (call := _bind(model, prompts[0], options, options)) is None:
             return method(model, prompts, *args, **options)
-        return driver(call.plan(), lambda prompt: method(model, [prompt], *args, **options))
+        return driver(call.plan(), lambda messages: method(model, [_Messages(messages)], *args, **options))
 
     return generate
 
@@ -301,7 +326,8 @@ def _streaming(chunks_of: Callable[..., Any]) -> Callable[..., Any]:
         if (call := _bind(model, input, options, lambda: ensure_config(config))) is None:
             return method(model, input, config, **options)
 
-        def start(prompt: _Bound) -> Any:
+        def start(messages: list[BaseMessage]) -> Any:
+            prompt = _Bound(messages=messages)
             with call.on_its_model():  # Another model is put in by a hook that may lie outside this one.
                 if call.lm:
                     return getattr(model, method.__name__)(prompt, config, **options)
@@ -312,7 +338,7 @@ def _streaming(chunks_of: Callable[..., Any]) -> Callable[..., Any]:
     return stream
 
 
-def _chunks(call: _BoundCall, start: Callable[[_Bound], Any]) -> Iterator[Any]:
+def _chunks(call: _BoundCall, start: Callable[[list[BaseMessage]], Any]) -> Iterator[Any]:
     seen: list[Any] = []
     with call.recording as results:
         try:
@@ -327,7 +353,7 @@ def _chunks(call: _BoundCall, start: Callable[[_Bound], Any]) -> Iterator[Any]:
         call.note(results, lambda: _whole(seen))
 
 
-async def _achunks(call: _BoundCall, start: Callable[[_Bound], Any]) -> AsyncIterator[Any]:
+async def _achunks(call: _BoundCall, start: Callable[[list[BaseMessage]], Any]) -> AsyncIterator[Any]:
     seen: list[Any] = []
     with call.recording as results:
         try:
@@ -352,7 +378,7 @@ def _events(method: Any, model: Any, input: Any, config: Any = None, **options: 
     if call is None:
         return method(model, input, config, **options)
     with call.recording, call.on_its_model():
-        return method(model, call.prompt(), config, **options)
+        return method(model, _Bound(messages=call.prompt()), config, **options)
 
 
 class _CallersOfTheRun:

@@ -15,7 +15,7 @@ from langgraph.pregel import Pregel
 
 from kit.bridge import dspy_binder, langchain_binder
 from kit.bridge.binding import Binding, follow_graphs_on_own_threads
-from kit.bridge.catalog import Catalog, FrozenCatalog, ProgramMismatch, source_hash
+from kit.bridge.catalog import Catalog, FrozenCatalog, ProgramMismatch
 from kit.bridge.saved import SavedProgram, SavedSite
 from kit.bridge.sites import CallSite, instructions_of, name_sites
 from kit.bridge.tuned import Tuned, tune, untune
@@ -24,7 +24,6 @@ from kit.errors import KitError
 from kit.files import write_atomically
 from kit.private.dspy.predictors import mark_uncompiled
 from kit.private.langgraph.graphs import function_of, walk_nodes
-from kit.values import digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +86,6 @@ class Program(dspy.Module):
     def state_keys(self) -> list[str]:
         """The keys that the graph declares. A functional graph, or one whose state is a plain dict, has none."""
         return [key for key in self.source.stream_channels_list if not key.startswith("__")]
-
-    def graph_hash(self) -> str:
-        """A hash of the nodes' names and source."""
-        return digest([(path, source_hash(function)) for path, function in self.catalog.functions.items()], 12)
 
     def binding(self) -> Binding:
         """The tunings as the stand-ins have them now. Rows, files and tuned graphs all take theirs from here."""

@@ -35,6 +35,11 @@ class ObservedCall(ABC):
         """What holds or calls it. Finding that is slow, and only a tie or a new site needs it."""
         return self.find_holder()
 
+    @property
+    def was_examined(self) -> bool:
+        """Whether matching it took more than its node, what it asks for and its instructions."""
+        return not vars(self).keys().isdisjoint(("holder", "text"))
+
     @abstractmethod
     def new_site(self) -> "CallSite": ...
 
@@ -52,7 +57,8 @@ class CallSite(ABC):
     # The rest is known only to this process.
     name: str = field(default="", compare=False)
     first_call: Any = field(default=None, compare=False)
-    seen_elsewhere: str | None = field(default=None, compare=False)  # By a worker's caller, with these own demos.
+    # On a worker, whether a call has the demos that the site's first one had, in the caller's process.
+    seen_elsewhere: Callable[[list[Any]], bool] | None = field(default=None, compare=False)
     rows: set[str] = field(default_factory=set, compare=False)
 
     @property

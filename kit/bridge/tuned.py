@@ -18,13 +18,23 @@ _END = object()
 
 
 class Tuned(Pregel):
-    """Mixed into the graph's own class. Every way to run a graph goes through one of these four methods."""
+    """Mixed into the graph's own class. Every way to run a graph goes through one of these methods."""
 
     # On the class, so that they survive `copy` and `with_config`, which rebuild the instance.
     kit_binding: ClassVar[Binding]
     kit_program: ClassVar[Any]
     kit_context: ClassVar[list[Any]]  # In a list, or a function would become a method.
     untuned_class: ClassVar[type]
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        options["context"] = self._context(input, options.get("context"))
+        with self._bound(config):  # Once, and not for each chunk of the stream beneath.
+            return untune(self).invoke(input, config, **options)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
+        options["context"] = self._context(input, options.get("context"))
+        with self._bound(config):
+            return await untune(self).ainvoke(input, config, **options)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
         bound = self._bound(config)
@@ -85,6 +95,6 @@ def tune(
 
 
 def untune(graph: Tuned) -> Pregel:
-    twin = copy.copy(graph)
-    twin.__class__ = graph.untuned_class
+    twin: Any = object.__new__(graph.untuned_class)
+    vars(twin).update(vars(graph))
     return twin

@@ -69,13 +69,10 @@ class Tuning(BaseModel):
     _plain = field_validator("settings")(_only_plain)
 
     def __bool__(self) -> bool:
-        return self != _UNTUNED
+        return self.demos is not None or any(vars(self).values())
 
     def parts(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
-
-
-_UNTUNED = Tuning()
 
 
 def plain_settings(config: Mapping[str, Any], site: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 import dspy
 
 from kit import tracking
+from kit.bridge.catalog import source_hash
 from kit.bridge.program import Program
 from kit.evaluation.metric import Metric, metric_name
 from kit.evaluation.records import ARTIFACT, record
@@ -24,7 +25,7 @@ def repeatable(program: dspy.Module, metric: Metric) -> dict[str, Any]:
     if isinstance(program, Program):
         saved = program.saved()
         params["program_hash"] = saved.fingerprint() if saved.call_sites else "uncompiled"
-        params["graph_hash"] = program.graph_hash()
+        params["graph_hash"] = digest([(path, source_hash(node)) for path, node in program.catalog.functions.items()])
     else:
         prompts = [(name, p.signature.instructions, p.demos) for name, p in program.named_predictors()]
         params["program_hash"] = digest(prompts)

@@ -52,7 +52,7 @@ def test_each_way_of_calling_is_tuned_and_served_as_tested(shape, optimizer):
     assert invoke(shape(model), "word10")["answer"] == "word10"
     # The author's text is there once, and no demo repeats it or today's date.
     demos = loaded.saved().call_sites[0].tuning.demos
-    assert all(re.fullmatch(r"(Human: )?(Question: )?word\d", demo["request"]) for demo in demos), demos
+    assert all(re.fullmatch(r"(Human: )?(Question: |The question: )?word\d", demo["request"]) for demo in demos), demos
     assert json.dumps(tested).count(RULE) == (shape is not chat_shapes.the_question_alone)
     assert [message["role"] for message in tested[1:]].count("system") == 0
 

@@ -20,6 +20,13 @@ def node_path(namespace: str) -> tuple[str, ...]:
     return tuple(name for level in namespace.split("|") if not level.isdigit() and (name := level.partition(":")[0]))
 
 
+def node_name(namespace: str, levels_above: int = 0) -> str:
+    """The node as `outer/inner`, below so many levels."""
+    if "|" not in namespace and not levels_above:
+        return namespace.partition(":")[0]
+    return "/".join(node_path(namespace)[levels_above:])
+
+
 def without_task_ids(namespace: str) -> str:
     return "|".join(node_path(namespace))
 
@@ -40,4 +47,4 @@ def current_namespace() -> str:
 
 def current_node() -> str:
     """The running node as `outer/inner`, or "" outside a graph."""
-    return "/".join(node_path(current_namespace()))
+    return node_name(current_namespace())

@@ -1,5 +1,6 @@
 """Rebuilding the caller's program on a worker, and bringing back what a row showed about its call sites."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +52,7 @@ class Setup:
         """A copy for one row, whose catalog then holds what that row alone has shown."""
         program, sites = self._program.deepcopy(), [saved.site() for saved in self._saved.call_sites]
         for site, own_demos in zip(sites, self._own_demos, strict=True):
-            site.seen_elsewhere = own_demos
+            site.seen_elsewhere = own_demos and functools.partial(_has_digest, own_demos)
         functions, hashes = program.catalog.functions, program.catalog.node_hashes()
         program.catalog = FrozenCatalog(functions, sites, hashes) if self._frozen else Catalog(functions, sites)
         return program
@@ -81,6 +82,10 @@ class Findings:
             else:
                 unseen.append(found)
         return unseen
+
+
+def _has_digest(wanted: str, demos: list[Any]) -> bool:
+    return digest(demos) == wanted
 
 
 def _entry(site: CallSite, tuning: Tuning) -> dict[str, Any]:
