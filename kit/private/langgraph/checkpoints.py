@@ -29,6 +29,7 @@ from langgraph.pregel._loop import PregelLoop
 from langgraph.types import Interrupt
 
 from kit.private.langgraph.loop_start import before_loop_starts
+from kit.private.patching import patch
 
 __all__ = ["NULL_TASK_ID", "SAFE_TYPES", "DeltaSnapshot", "stock_encoding", "stock_message_reducer"]
 
@@ -154,3 +155,11 @@ def issue_ids_after(checkpoint_id: str) -> None:
 def time_of(checkpoint_id: str) -> float:
     ticks_at_unix_epoch = 0x01B21DD213814000
     return (checkpoint_ids.UUID(checkpoint_id).time - ticks_at_unix_epoch) / 1e7
+
+
+def wrap_runs(stream: Any, astream: Any, *, update: Any, aupdate: Any) -> None:
+    """Each takes `(method, graph, ...)`. A saver is told of neither a run's start nor its end."""
+    patch(Pregel, "stream", takes=["input", "config", "durability"])(stream)
+    patch(Pregel, "astream", takes=["input", "config", "durability"])(astream)
+    patch(Pregel, "bulk_update_state", takes=["config", "supersteps"])(update)
+    patch(Pregel, "abulk_update_state", takes=["config", "supersteps"])(aupdate)

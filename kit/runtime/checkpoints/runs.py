@@ -19,7 +19,6 @@ from langgraph.types import Command
 
 from kit.private.langgraph import checkpoints as private
 from kit.private.langgraph.answers import address_answers
-from kit.private.patching import patch
 from kit.runtime.checkpoints.errors import ProgramChanged, ThreadConflict, Unstorable
 from kit.runtime.checkpoints.extract import address
 from kit.runtime.checkpoints.index import WRITER, Writer
@@ -190,7 +189,5 @@ def install() -> None:
     # A run from a named checkpoint may ask again under new ids.
     address_answers(lambda settings, _: WRITER in settings and not settings.get("checkpoint_id"))
     private.start_subgraphs_afresh(lambda saver: isinstance(saver, Checkpointer))
-    patch(Pregel, "stream", takes=["input", "config", "durability"])(partial(_only_for_our_savers, _stream))
-    patch(Pregel, "astream", takes=["input", "config", "durability"])(partial(_only_for_our_savers, _astream))
-    patch(Pregel, "bulk_update_state", takes=["config", "supersteps"])(_update)
-    patch(Pregel, "abulk_update_state", takes=["config", "supersteps"])(_aupdate)
+    streams = (partial(_only_for_our_savers, run) for run in (_stream, _astream))
+    private.wrap_runs(*streams, update=_update, aupdate=_aupdate)
