@@ -4,7 +4,6 @@ import dataclasses
 import datetime
 import re
 import sys
-import sysconfig
 import threading
 import weakref
 from collections import deque
@@ -23,7 +22,6 @@ from pydantic import BaseModel, TypeAdapter
 from kit.values import digest
 
 _VALUES = (PurePath, bytes, Enum, Number, UUID, re.Pattern, range, datetime.date, datetime.time, datetime.timedelta)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # These change how a chat model is watched or reached, and not what it replies.
 _UNSENT = {"cache", "callbacks", "max_retries", "metadata", "profile", "rate_limiter", "tags", "verbose"}
 
@@ -160,10 +158,9 @@ def _contents(value: Any) -> Any:
 
 @cache
 def _is_installed(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module != "__main__" and (
-        file.startswith(_LIBRARIES) if file else module.split(".")[0] in sys.stdlib_module_names
-    )
+    """Whether it is a library's, as against the user's own code."""
+    folders = PurePath(getattr(sys.modules.get(module), "__file__", None) or "").parts
+    return module.partition(".")[0] in sys.stdlib_module_names or bool({"site-packages", "dist-packages"} & {*folders})
 
 
 def _captured(function: FunctionType) -> Iterator[Any]:

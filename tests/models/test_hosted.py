@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import itertools
+import sys
 
 import dspy
 import pydantic
@@ -127,7 +128,8 @@ def test_an_unreachable_server_is_named():
         (scripted_chat_model("x") | StrOutputParser(), {}, "not a chat model"),
     ],
 )
-def test_a_wrong_model_is_refused_with_the_mend(model, settings, message):
+def test_a_wrong_model_is_refused_with_the_mend(model, settings, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "litellm", None)  # It knows more providers, and comes with DSPy 3.4.
     with pytest.raises(kit.KitError, match=message):
         kit.lm(model, **settings)
 

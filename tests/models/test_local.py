@@ -193,8 +193,10 @@ def test_a_gguf_file_loads_and_wrong_files_are_named(babbler, checkpoint, tmp_pa
         with pytest.raises(kit.KitError, match=message) as failure:
             kit.lm(f"local:{name}")("hi")
         assert classify(failure.value) == "fatal"
-    with pytest.raises(kit.KitError, match="no setting named temprature"):
+    # DSPy 3.4 refuses it before the model does.
+    with pytest.raises(dspy.LMError, match=r"no setting named temprature|'temprature' cannot be carried") as failure:
         babbler("hi", temprature=1)
+    assert classify(failure.value) == "fatal"
 
 
 def test_a_repository_of_gguf_files_is_fetched_once(babbler, tmp_path, monkeypatch):

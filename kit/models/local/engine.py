@@ -1,6 +1,7 @@
 """The local model as a DSPy model. Nothing is downloaded or loaded until a call misses the cache."""
 
 import asyncio
+import json
 import queue
 import threading
 import time
@@ -19,7 +20,6 @@ from kit.models.local.runtime import DEFAULT_MAX_TOKENS, check_supported, runtim
 from kit.models.local.server import exiting
 from kit.models.prices import FREE
 from kit.models.short import ShortAdapter
-from kit.private.dspy.calls import StreamAccumulator
 
 # Part of the cache key. Raise it when the same request would get another reply.
 _DECODING_VERSION = 1
@@ -136,7 +136,9 @@ def _checked(event: Any) -> Any:
 
 
 def _response(request: lm15.Request, events: list[Any]) -> lm15.Response:
-    reply = StreamAccumulator(request)
-    for event in events:
-        reply.push(event)
-    return reply.response()
+    deltas = [event.delta for event in events if event.type == "delta"]
+    calls = [
+        lm15.ToolCallPart(call.id, call.name, json.loads(call.input)) for call in deltas if call.type == "tool_call"
+    ]
+    message = lm15.Message.assistant(calls or [lm15.TextPart("".join(delta.text for delta in deltas))])
+    return lm15.Response(None, request.model, message, events[-1].finish_reason, events[-1].usage)
