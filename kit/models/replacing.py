@@ -88,7 +88,7 @@ def _tool_choice(choice: Any) -> str | None:
         return "any" if choice in (True, "required") else None if choice in (False, "auto") else choice
     if inner := choice.get("function") or choice.get("tool") or choice.get("function_calling_config"):
         return _tool_choice(inner)
-    if len(allowed := choice.get("allowed_function_names") or ()) == 1:
+    if len(allowed := choice.get("allowed_function_names") or []) == 1:
         return allowed[0]
     mode = choice.get("type") or choice.get("mode") or next(iter(choice), "auto")
     return choice.get("name") or {"any": "any", "required": "any", "none": "none"}.get(

@@ -3,13 +3,15 @@
 import asyncio
 import itertools
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypedDict
 
 import dspy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.language_models import SimpleChatModel
+from langgraph.graph import StateGraph
 
 import kit
 from kit import context
@@ -17,7 +19,7 @@ from kit.context import RunningRow
 from kit.models.identity import fingerprint
 from kit.models.replay import replayable
 from kit.models.retries import supervised, with_retries
-from tests.providers import KEY, Providers
+from tests.providers import ERRORS, KEY, Providers
 
 
 @pytest.fixture
@@ -152,3 +154,22 @@ def test_cached_replies_are_private(server, tmp_path):
         server.lm("openai")("?")
     paths = [folder, *folder.rglob("*")]
     assert len(paths) > 30 and not [path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077]
+
+
+class Vote(TypedDict):
+    question: str
+    answer: str
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_vote_is_evaluated_as_it_is_invoked_and_a_wait_is_no_timeout(server, replaced):
+    chat = server.chat("anthropic" if replaced else "openai", temperature=1)
+    graph = StateGraph(Vote).add_node("vote", lambda state: {"answer": str(len(set(five(text(chat)))))})
+    rows = [dspy.Example(question="?", answer="5").with_inputs("question")]
+    settings = {"lm": server.lm("openai") if replaced else None, "row_timeout": 2}
+    server.fail(replace(ERRORS["openai"]["throttled"], headers={"Retry-After": 2.5 * replaced}), times=1)
+    for sent in (5, 0):
+        report = kit.evaluate(
+            graph.set_entry_point("vote").compile(), kit.graders.exact_match("answer"), rows, **settings
+        )
+        assert (report.score, report.usage.calls, list(report.usage.by_model)) == (1, sent, ["openai/gpt-4o-mini"])
