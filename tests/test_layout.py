@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-KIT_LAYERS = ["models", "runtime", "bridge", "evaluation", "optimize", "temporal", "cli"]
+KIT_LAYERS = ["private", "bridge", "models", "runtime", "tracking", "evaluation", "optimize", "temporal", "cli"]
 EXAMPLE_LAYERS = ["programs", "graphs", "evals"]
 
 
@@ -37,6 +38,30 @@ def test_the_examples_import_downwards(layer):
 
 def test_the_kit_imports_no_example():
     assert not offenders("kit", [*EXAMPLE_LAYERS, "tests", "benchmarks"])
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def module(file):
+        return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    modules = set(map(module, (ROOT / "kit").rglob("*.py")))
+    needs = {name: set() for name in modules - {"kit"}}  # The root only lists names, and loads them on first use.
+    for file, name in imports("kit"):
+        if module(file) in needs and (found := next((n for n in (name, name.rpartition(".")[0]) if n in needs), None)):
+            needs[module(file)].add(found)
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(needs)
+
+
+def test_a_run_has_one_context_and_hides_nothing_in_dspys_settings():
+    sources = {str(file.relative_to(ROOT)): file.read_text() for file in (ROOT / "kit").rglob("*.py")}
+    with_variables = {name for name, text in sources.items() if "ContextVar(" in text and "mini" not in name}
+    assert with_variables == {"kit/context.py", "kit/cli/output.py", "kit/temporal/graphs/step.py"}
+    assert not [name for name, text in sources.items() if re.search(r"dspy\.context\([^)]*kit_", text)]
+
+
+def test_libraries_are_patched_only_from_the_private_package():
+    patching = {file for file, name in imports("kit") if name == "kit.private.patching.patch"}
+    assert patching and not [file for file in patching if "private" not in file.parts[-3:]]
 
 
 def test_only_tracking_imports_mlflow():
