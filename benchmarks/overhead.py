@@ -75,8 +75,9 @@ def chat_graphs(nodes: int) -> tuple[Any, Any]:
     return graph(Addition(tuning, (), None).added_to([system, HumanMessage("")], False)[:-1]), program.graph
 
 
-def tuned_against_by_hand(by_hand: Any, tuned: Any, runs: int, asynchronous: bool) -> tuple[float, float]:
+def tuned_against_by_hand(graphs: tuple[Any, Any], runs: int, asynchronous: bool) -> tuple[float, float]:
     """The median ratio over alternating rounds, and the baseline's seconds a run."""
+    by_hand, tuned = graphs
 
     async def awaited(graph: Any) -> None:
         for _ in range(runs):
@@ -105,7 +106,7 @@ def main() -> None:
     print("| Graph (simulated model) | By hand, ms of CPU a run | Tuned graph |\n| --- | --- | --- |")
     for (library, graphs), nodes in product((("DSPy", dspy_graphs), ("LangChain", chat_graphs)), (5, 50)):
         for method in ("invoke", "ainvoke"):
-            ratio, seconds = tuned_against_by_hand(*graphs(nodes), 100 // nodes, method == "ainvoke")
+            ratio, seconds = tuned_against_by_hand(graphs(nodes), 100 // nodes, method == "ainvoke")
             print(f"| {library}, {nodes} nodes, {method} | {seconds * 1e3:.1f} | {ratio - 1:+.1%} |")
     imports = wall("-c", "import dspy, langgraph.graph, mlflow")
     print(f"\n| Start-up | Seconds | Against importing the three libraries ({imports:.2f} s) |\n| --- | --- | --- |")

@@ -28,7 +28,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A table that also lines up in a terminal. One long cell does not widen its column."""
     lines = [header, ["---"] * len(header), *rows]
     widths = [max(len(cell) for cell in column if len(cell) <= 60) for column in zip(*lines, strict=True)]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines)
 
 
 def exit_with(main: Callable[[], int]) -> None:

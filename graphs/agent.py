@@ -45,7 +45,7 @@ def build(tools: Sequence[Tool], *, max_turns: int = 6, checkpointer: Any = None
         # A model that asks for an effect again gets the first result.
         before = [*state.get("earlier", ()), *state["steps"]]
         done = [step for step in before if step["tool"] in effects and not _failed(step)]
-        taken = []
+        taken: list[Any] = []
         for call in dspy.ToolCalls.model_validate(state["calls"]).tool_calls:
             same = [step for step in done if (step["tool"], step["args"]) == (call.name, call.args)]
             taken += same[:1] or run_tools(offered, [{"name": call.name, "args": call.args}])

@@ -4,8 +4,6 @@ DSPy's settings would not do: `dspy.context` freezes them all at entry, and so w
 a `with Budget()` block. A thread that carries no context variables inherits from the code that started it.
 """
 
-from __future__ import annotations
-
 import itertools
 import threading
 from collections import Counter

@@ -5,14 +5,13 @@ import shutil
 import tempfile
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from kit.errors import KitError
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-Model = TypeVar("Model", bound="BaseModel")
 
 MAX_STORED_BYTES = 256 * 2**20
 
@@ -60,7 +59,9 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
         raise KitError(f"Cannot read {path} as {encoding} text: {error}. Save it as UTF-8.") from error
 
 
-def read_versioned(path: str | os.PathLike[str], model: type[Model], kind: str, version: int) -> Model:
+def read_versioned[Model: BaseModel](
+    path: str | os.PathLike[str], model: type[Model], kind: str, version: int
+) -> Model:
     try:
         if Path(path).stat().st_size > MAX_STORED_BYTES:
             raise KitError(f"{path} is larger than the limit of {MAX_STORED_BYTES >> 20} MB for a {kind} file.")
@@ -69,7 +70,9 @@ def read_versioned(path: str | os.PathLike[str], model: type[Model], kind: str, 
         raise KitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def parse_versioned(content: bytes, origin: str, model: type[Model], kind: str, version: int) -> Model:
+def parse_versioned[Model: BaseModel](
+    content: bytes, origin: str, model: type[Model], kind: str, version: int
+) -> Model:
     from pydantic import ValidationError
     from pydantic_core import from_json
 

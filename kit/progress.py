@@ -8,7 +8,7 @@ from tqdm import tqdm
 from kit.redaction import redact
 
 
-def bar(label: str, total: int) -> "tqdm[Any]":
+def bar(label: str, total: int) -> tqdm[Any]:
     """A bar that is drawn only on a terminal, and cleared when it closes."""
     return tqdm(desc=label, total=total, unit="row", leave=False, disable=None, dynamic_ncols=True)
 

@@ -133,7 +133,7 @@ def replace_once(text: str, old: str, new: str) -> str:
 def _is_python(text: str) -> bool:
     try:
         ast.parse(text.encode())
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, RecursionError, MemoryError:
         return False
     return True
 

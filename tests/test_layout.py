@@ -1,11 +1,14 @@
 import ast
 import graphlib
+import itertools
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 KIT_LAYERS = ["private", "bridge", "models", "runtime", "tracking", "evaluation", "optimize", "temporal", "cli"]
@@ -88,7 +91,9 @@ assert threading.active_count() == 1 and not os.listdir()
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_each_range_that_ends_at_a_tested_version_ends_at_the_pinned_one():
-    ranges = re.findall(r'"([\w-]+)>=[\d.]+,<=([\d.]+)', (ROOT / "pyproject.toml").read_text())
-    pins = (ROOT / "constraints.txt").read_text().splitlines()
-    assert ranges and not [name for name, highest in ranges if f"{name}=={highest}" not in pins]
+def test_each_requirement_is_pinned_within_its_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines()[1:])
+    needed = map(Requirement, itertools.chain(project["dependencies"], *project["optional-dependencies"].values()))
+    pinned = [each for each in needed if each.name != project["name"]]
+    assert pinned and not [each for each in pinned if not each.specifier.contains(pins.get(each.name, "0.dev0"))]

@@ -61,6 +61,7 @@ def mini_signature(signature: Any) -> signatures.Signature:
         return signatures.Field(name, info.annotation, description)
 
     inputs, outputs = (
-        tuple(map(field, side, side.values())) for side in (signature.input_fields, signature.output_fields)
+        tuple(map(field, side, side.values(), strict=True))
+        for side in (signature.input_fields, signature.output_fields)
     )
     return signatures.Signature(inputs, outputs, signature.instructions)

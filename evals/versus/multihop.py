@@ -64,7 +64,7 @@ def _run(program: Callable[[str], str]) -> tuple[list[Any], list[str | None]]:
         for row in ASKED:
             try:
                 answers.append(program(row.question))
-            except (dspy.AdapterParseError, ValueError):
+            except dspy.AdapterParseError, ValueError:
                 answers.append(None)
     return [call.messages for call in used.calls], answers if any(answers) else []
 

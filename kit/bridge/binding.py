@@ -72,12 +72,12 @@ class ActiveBinding:
 
     binding: Binding
     levels_above: int = 0
-    outer: "ActiveBinding | None" = None
+    outer: ActiveBinding | None = None
     recorder: Any = None
     callers: Any = None
     module_depth: int = field(default_factory=lambda: len(dspy.settings.caller_modules or ()))
 
-    def with_outer(self) -> Iterator["ActiveBinding"]:
+    def with_outer(self) -> Iterator[ActiveBinding]:
         active: ActiveBinding | None = self
         while active:
             yield active

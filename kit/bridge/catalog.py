@@ -102,6 +102,6 @@ def _same_holder(one: str, other: str) -> bool:
 def source_hash(function: Any) -> str:
     try:
         source = inspect.getsource(function if inspect.isroutine(function) else type(function))
-    except (OSError, TypeError):
+    except OSError, TypeError:
         return ""
     return hashlib.sha256("".join(source.split()).encode()).hexdigest()[:16]

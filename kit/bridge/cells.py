@@ -113,7 +113,7 @@ class CellType:
     @cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
         with suppress(PydanticUserError):  # A type that pydantic cannot build gets the value as it is.
-            return TypeAdapter(typing.Union[tuple(self.options)])  # noqa: UP007
+            return TypeAdapter(typing.Union[tuple(self.options)])  # type: ignore[arg-type]  # noqa: UP007
         return None
 
 

@@ -87,9 +87,9 @@ class Addition:
 
 def _turns(demo: Demo, tools: Collection[str], schema: str | None) -> list[dict[str, Any]]:
     """The model's turns in a demo; none if it calls a tool that is not offered."""
-    reply = demo["reply"]
+    reply: Any = demo["reply"]
     if isinstance(reply, str):
-        last = {"content": reply}
+        last: dict[str, Any] = {"content": reply}
     elif schema and tools:
         last = {"tool_calls": [{"name": next(iter(tools)), "args": reply}]}
     elif schema:

@@ -36,7 +36,7 @@ class PredictorCall(ObservedCall):
     def instructions(self) -> str:
         return instructions_of(self.signature)
 
-    def new_site(self) -> "PredictorSite":
+    def new_site(self) -> PredictorSite:
         return PredictorSite(
             node=self.node,
             holder=self.holder,

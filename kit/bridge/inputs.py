@@ -201,5 +201,5 @@ def _declared_fields(forward: Any, signatures: tuple[Any, ...], side: str) -> di
 def _hints(owner: Any) -> dict[str, Any]:
     try:
         return get_type_hints(owner, include_extras=True)
-    except (NameError, TypeError):  # An annotation names something that is imported only for type checkers.
+    except NameError, TypeError:  # An annotation names something that is imported only for type checkers.
         return {}

@@ -41,7 +41,7 @@ class ChatCall(ObservedCall):
     def text(self) -> str:
         return "\n".join([m.content if isinstance(m.content, str) else m.text for m in self.messages])
 
-    def new_site(self) -> "ChatSite":
+    def new_site(self) -> ChatSite:
         return ChatSite(node=self.node, holder=self.holder, instructions="", asks_for=self.asks, first_call=self)
 
 
@@ -89,7 +89,9 @@ class ChatSite(CallSite):
         seen = [each for _, calls in sorted(self.samples.items()) for each in calls]
         if seen := seen or ([(self.first_call, {})] if self.first_call and not self.template else []):
             texts = ([text for _, text in texts_in(inputs)] for _, inputs in seen)
-            self.template = Template([*map(Sample, (chat_demos.split(call.messages)[0] for call, _ in seen), texts)])
+            self.template = Template(
+                [*map(Sample, (chat_demos.split(call.messages)[0] for call, _ in seen), texts, strict=True)]
+            )
             self.instructions, self.system_varies = self.template.instructions, self.template.system_varies
             self.first_call = seen[0][0]
             self.tools = [] if self.schema else sorted({name for call, _ in seen for name in call.tools})
@@ -198,7 +200,7 @@ class _Chat(dspy.Signature):
 def _is_row(example: Any) -> bool:
     try:
         return bool(example.inputs().keys()) and not example.get("augmented")
-    except (AttributeError, ValueError):
+    except AttributeError, ValueError:
         return False
 
 

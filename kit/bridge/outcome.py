@@ -7,7 +7,6 @@ import dspy
 
 from kit.context import ToolCall
 from kit.errors import KitError
-from kit.models.usage import Call, Usage
 
 
 class Step(NamedTuple):
@@ -23,7 +22,7 @@ class PredictorCall(NamedTuple):
     node: str
     inputs: dict[str, Any]
     outputs: dspy.Prediction
-    model_call: Call | None = None  # Kept only when an evaluation asks for it.
+    model_call: Any = None  # Kept only when an evaluation asks for it.
     continued: bool = False  # A later call of the same agent holds this one among its steps.
 
 
@@ -39,8 +38,8 @@ class Outcome:
     calls: list[PredictorCall] = field(default_factory=list)
     observed: list[Any] = field(default_factory=list)  # Every call, whether or not it counted; kept for discovery.
     tool_calls: list[ToolCall] = field(default_factory=list)
-    model_calls: list[Call] = field(default_factory=list)  # Kept only when an evaluation asks for them.
-    usage: Usage = field(default_factory=Usage)
+    model_calls: list[Any] = field(default_factory=list)  # Kept only when an evaluation asks for them.
+    usage: Any = None  # A `Usage`, once the row has run.
     seconds: float = 0.0
     context: Any = None
     sandbox: Any = None
@@ -60,7 +59,7 @@ class Outcome:
         predictors = dict(self.program.named_predictors()) if stand_ins is None else stand_ins
         return [(predictors[c.name], c.inputs, c.outputs) for c in self.whole_calls() if c.name in predictors]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Outcome":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Outcome:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,7 +73,7 @@ class FinalState(dspy.Prediction):
     _outcome: Outcome | None = None  # Any other name would hide a state key.
 
     @classmethod
-    def of(cls, values: dict[str, Any], outcome: Outcome) -> "FinalState":
+    def of(cls, values: dict[str, Any], outcome: Outcome) -> FinalState:
         state = cls(values)
         state._outcome = outcome
         return state

@@ -47,7 +47,7 @@ class RunOptions:
             if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
                 raise KitError(f"`{name}` must be a number above zero, not {value!r}.")
 
-    def updated(self, **options: Any) -> "RunOptions":
+    def updated(self, **options: Any) -> RunOptions:
         """Those that are None stay as they are."""
         if unknown := sorted(options.keys() - vars(self).keys()):
             raise TypeError(
@@ -172,8 +172,8 @@ class Program(dspy.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = copy.copy(self)
-        if not self._has_other_forward():
-            vars(twin).pop("forward", None)
+        if "forward" in vars(twin) and not self._has_other_forward():
+            del twin.forward
         twin.stand_ins, twin._tunings = {}, dict(self._tunings)
         for name, stand_in in self.stand_ins.items():
             twin.stand_ins[name] = own = copy.copy(stand_in)
@@ -190,7 +190,7 @@ class Program(dspy.Module):
 
     def _tuning(self, site: CallSite) -> Tuning:
         state, (earlier, tuning) = self._state(site), self._tunings.get(site.name, ([], None))
-        if tuning is None or len(state) != len(earlier) or not all(map(operator.is_, state, earlier)):
+        if tuning is None or len(state) != len(earlier) or not all(map(operator.is_, state, earlier, strict=True)):
             tuning = tuning_of(site, self.stand_ins[site.name], self.options.keep_personal_data)
             self._tunings[site.name] = state, tuning
         return tuning
@@ -222,7 +222,9 @@ class Program(dspy.Module):
 def tuning_of(site: CallSite, stand_in: dspy.Predict, keep_personal_data: bool) -> Tuning:
     """What an optimizer has done to a stand-in, converted and masked before any row runs with it."""
     wording, demos = site.tuned_parts(instructions_of(stand_in.signature)), None
-    if len(stand_in.demos) != len(site.own_demos) or not all(map(_same_demo, stand_in.demos, site.own_demos)):
+    if len(stand_in.demos) != len(site.own_demos) or not all(
+        map(_same_demo, stand_in.demos, site.own_demos, strict=True)
+    ):
         demos = [demo for demo in map(site.demo, stand_in.demos) if demo]
         demos = demos if demos or site.own_demos else None
     if not keep_personal_data and (wording or demos):

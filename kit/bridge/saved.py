@@ -33,7 +33,7 @@ class SavedSite(BaseModel):
         return part | {"instructions": "\n".join(map(str, lines))} if isinstance(lines, list) else part
 
     @model_validator(mode="after")
-    def _describes_a_site(self) -> "SavedSite":
+    def _describes_a_site(self) -> SavedSite:
         declared: Any = _SITE_CLASSES[self.library].__dataclass_fields__
         for name, value in self.source.items():
             if name not in declared or not declared[name].compare:
@@ -46,7 +46,7 @@ class SavedSite(BaseModel):
         return self
 
     @classmethod
-    def of(cls, site: CallSite, tuning: Tuning) -> "SavedSite":
+    def of(cls, site: CallSite, tuning: Tuning) -> SavedSite:
         source = site.description()
         if site.first_call:  # A site from a file is masked already, and serving needs no more.
             from kit.redaction import redact
@@ -66,7 +66,7 @@ class SavedProgram(BaseModel):
     call_sites: list[SavedSite]
 
     @classmethod
-    def read(cls, path: str | Path) -> "SavedProgram":
+    def read(cls, path: str | Path) -> SavedProgram:
         return read_versioned(path, cls, "kit-program", VERSION)
 
     @model_validator(mode="before")

@@ -41,7 +41,7 @@ class ObservedCall(ABC):
         return not vars(self).keys().isdisjoint(("holder", "text"))
 
     @abstractmethod
-    def new_site(self) -> "CallSite": ...
+    def new_site(self) -> CallSite: ...
 
 
 @dataclass(eq=False, kw_only=True)

@@ -31,7 +31,9 @@ class Writer:
         if self._handlers and self._is_shown(field):
             run, tokens = self._replies.get(field) or self._replies.setdefault(field, (self._start(field), []))
             tokens.append(token)
-            run.on_llm_new_token(token, chunk=ChatGenerationChunk(message=AIMessageChunk(token, id=str(run.run_id))))
+            run.on_llm_new_token(
+                token, chunk=ChatGenerationChunk(message=AIMessageChunk(content=token, id=str(run.run_id)))
+            )
 
     def end(self) -> None:
         for run, tokens in self._replies.values():

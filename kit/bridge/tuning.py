@@ -37,7 +37,7 @@ class ModelChoice(BaseModel):
     _plain = field_validator("settings")(_only_plain)
 
     @classmethod
-    def of(cls, lm: dspy.BaseLM) -> "ModelChoice":
+    def of(cls, lm: dspy.BaseLM) -> ModelChoice:
         given = {name: value for name, value in lm.kwargs.items() if value is not None}
         by_name = type(lm) is dspy.LM and getattr(lm, "engine", "auto") == "auto" and given.keys() <= PLAIN_SETTINGS
         settings = {name: value for name, value in given.items() if name in PLAIN_SETTINGS}

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
             with_saved = argparse.Namespace(**vars(args) | {"program": str(out)})
             previous.measure(lambda: options.program(with_saved, task), lambda old: score(old, "saved"))
 
-    def score(subject: Any, label: str, **limits: Any) -> "Report":
+    def score(subject: Any, label: str, **limits: Any) -> Report:
         rows = _deciding_rows(splits, args.seed)
         report = kit.evaluate(subject, metric, rows, workers=workers, name=f"compile {name}: {label}", **limits)
         if isinstance(report.stopped, Interrupted):

@@ -116,7 +116,7 @@ def shared_with_workers(args: argparse.Namespace) -> dict[str, Any]:
     return shared | ({"--stand-ins": dict(args.stand_ins)} if args.stand_ins else {})
 
 
-def fleet(args: argparse.Namespace, loaded: Task) -> "AbstractContextManager[Fleet | None]":
+def fleet(args: argparse.Namespace, loaded: Task) -> AbstractContextManager[Fleet | None]:
     """A block whose rows run on the workers, if `--temporal` was given."""
     if args.temporal is None:
         return nullcontext()
@@ -127,7 +127,7 @@ def fleet(args: argparse.Namespace, loaded: Task) -> "AbstractContextManager[Fle
     return Fleet(args.temporal, args.task, loaded, name=repr(job), options=shared_with_workers(args))
 
 
-def budget(args: argparse.Namespace) -> "Budget | None":
+def budget(args: argparse.Namespace) -> Budget | None:
     from kit.models.budget import Budget
 
     caps = {name: getattr(args, f"max_{name}", None) for name in ("calls", "tokens", "dollars", "seconds")}
@@ -151,7 +151,7 @@ def task_name(args: argparse.Namespace) -> str:
     return Path(split_target(args.task)[0]).stem
 
 
-def program(args: argparse.Namespace, loaded: Task) -> "GraphProgram":
+def program(args: argparse.Namespace, loaded: Task) -> GraphProgram:
     """The task's graph as a program, with the prompts of `--program` if given."""
     from kit.evaluation.program import as_program
 

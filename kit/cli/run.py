@@ -67,13 +67,13 @@ def settings(given: list[str], text_keys: Iterable[str] = ()) -> dict[str, Any]:
     return values
 
 
-def state_settings(given: list[str], threads: "Threads") -> dict[str, Any]:
+def state_settings(given: list[str], threads: Threads) -> dict[str, Any]:
     from kit.runtime.threads import text_keys
 
     return settings(given, text_keys(threads.graph))
 
 
-def open_threads(args: argparse.Namespace, task: "Task") -> "Threads":
+def open_threads(args: argparse.Namespace, task: Task) -> Threads:
     from langgraph.pregel import Pregel
 
     from kit.runtime.threads import Threads, text_fields
@@ -88,7 +88,7 @@ def open_threads(args: argparse.Namespace, task: "Task") -> "Threads":
     return Threads(graph, args.db, config=task.config, context=context)
 
 
-def advance(args: argparse.Namespace, threads: "Threads", step: Callable[[], "Thread"]) -> int:
+def advance(args: argparse.Namespace, threads: Threads, step: Callable[[], Thread]) -> int:
     """Take a step that runs the graph, showing its stream and then where the thread stands."""
     import kit
     from kit.models.failures import classify

@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     return args.run_verb(args, open_threads(args, args.loaded_task))
 
 
-def _saver(args: argparse.Namespace) -> "Checkpointer":
+def _saver(args: argparse.Namespace) -> Checkpointer:
     from kit.runtime.checkpoints import DEFAULT_PATH, checkpointer
 
     if args.db or not args.task:
@@ -111,7 +111,7 @@ def _list(args: argparse.Namespace) -> int:
     return 0
 
 
-def _show(args: argparse.Namespace, threads: "Threads") -> int:
+def _show(args: argparse.Namespace, threads: Threads) -> int:
     """show a thread's state, what it waits for and its history"""
     show_thread(args, threads.get(args.thread), threads.history(args.thread, args.limit))
     if not threads.fits(args.thread):
@@ -119,17 +119,17 @@ def _show(args: argparse.Namespace, threads: "Threads") -> int:
     return 0
 
 
-def _approve(args: argparse.Namespace, threads: "Threads") -> int:
+def _approve(args: argparse.Namespace, threads: Threads) -> int:
     """approve what is waiting, and go on"""
     return advance(args, threads, lambda: threads.approve(args.thread, args.request))
 
 
-def _reject(args: argparse.Namespace, threads: "Threads") -> int:
+def _reject(args: argparse.Namespace, threads: Threads) -> int:
     """reject what is waiting, and go on"""
     return advance(args, threads, lambda: threads.reject(args.thread, args.reason, args.request))
 
 
-def _edit(args: argparse.Namespace, threads: "Threads") -> int:
+def _edit(args: argparse.Namespace, threads: Threads) -> int:
     """approve a call with other arguments, or change the state; then go on"""
     if bool(args.set) == bool(args.state):
         raise KitError("Give either --set ARG=VALUE, to edit the waiting call, or --state KEY=VALUE.")
@@ -139,26 +139,26 @@ def _edit(args: argparse.Namespace, threads: "Threads") -> int:
     return advance(args, threads, lambda: threads.edit(args.thread, changes, args.request))
 
 
-def _resume(args: argparse.Namespace, threads: "Threads") -> int:
+def _resume(args: argparse.Namespace, threads: Threads) -> int:
     """go on after a crash or an error, or with the answer to a pause"""
     if args.answer is None:
         return advance(args, threads, lambda: threads.resume(args.thread))
     return advance(args, threads, lambda: threads.answer(args.thread, options.value(args.answer), args.request))
 
 
-def _settle(args: argparse.Namespace, threads: "Threads") -> int:
+def _settle(args: argparse.Namespace, threads: Threads) -> int:
     """say what became of an effect that a crash left unknown, and go on"""
     answer = {"retry": True} if args.retry else False if args.give_up else {"result": options.value(args.result)}
     return advance(args, threads, lambda: threads.settle(args.thread, answer, args.request))
 
 
-def _fork(args: argparse.Namespace, threads: "Threads") -> int:
+def _fork(args: argparse.Namespace, threads: Threads) -> int:
     """copy a checkpoint into a new thread"""
     show_thread(args, threads.fork(args.thread, args.at, args.name))
     return 0
 
 
-def _replay(args: argparse.Namespace, threads: "Threads") -> int:
+def _replay(args: argparse.Namespace, threads: Threads) -> int:
     """rerun from a checkpoint, with and without one change, and compare the actions"""
     import kit
     from kit.evaluation.replay import replay
@@ -185,7 +185,7 @@ def _replay(args: argparse.Namespace, threads: "Threads") -> int:
     return 0
 
 
-def _prune(args: argparse.Namespace, threads: "Threads") -> int:
+def _prune(args: argparse.Namespace, threads: Threads) -> int:
     """drop history, keeping what each thread needs to go on"""
     if bool(args.thread) == (args.older_than is not None):
         raise KitError("Name the threads to prune, or give --older-than DAYS (0 for all), but not both.")

@@ -48,7 +48,7 @@ def preview(value: Any) -> str:
 def table(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> str:
     cells = [header, *([inert(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 def when(time: datetime) -> str:
@@ -106,7 +106,7 @@ class Stream:
         self._open_line = None
 
 
-def show_thread(args: argparse.Namespace, thread: "Thread", history: "list[Moment] | None" = None) -> None:
+def show_thread(args: argparse.Namespace, thread: Thread, history: list[Moment] | None = None) -> None:
     values = thread.values if isinstance(thread.values, dict) else {"output": thread.values}
     lines = [f"Thread {inert(thread.id)}: {thread.status}"]
     lines += [f"  {key}: {(in_full if thread.status == 'done' else preview)(value)}" for key, value in values.items()]
@@ -128,7 +128,7 @@ def show_thread(args: argparse.Namespace, thread: "Thread", history: "list[Momen
     output.show("\n".join(lines), plain(thread) | ({} if history is None else {"history": plain(history)}))
 
 
-def _request_lines(args: argparse.Namespace, thread_id: str, request: "Request") -> list[str]:
+def _request_lines(args: argparse.Namespace, thread_id: str, request: Request) -> list[str]:
     verb, asked = _VERBS[request.kind], request.value
     if request.kind in ("approval", "unknown_effect"):
         notes = [f"{key}: {in_full(asked[key])}" for key in ("context", "problem", "reason", "key") if key in asked]
@@ -151,7 +151,7 @@ def command(args: argparse.Namespace, verb: str, thread_id: str, *more: str) -> 
     return inert(shlex.join(words))
 
 
-def show_replay(result: "Replay") -> None:
+def show_replay(result: Replay) -> None:
     is_compared = result.actions[0].difference is not None if result.actions else False
     header = ("action", "as it was", *(("with the change", "difference", "verdict") if is_compared else ()))
     lines = [
@@ -163,7 +163,7 @@ def show_replay(result: "Replay") -> None:
     output.show("\n".join(lines), {**vars(result), "actions": actions, "usage": result.usage.to_dict()})
 
 
-def _action_row(action: "Action") -> tuple[str, ...]:
+def _action_row(action: Action) -> tuple[str, ...]:
     def share(rate: Any, interval: Any, sign: str = "") -> str:
         return f"{rate:{sign}.0%} ({interval[0]:{sign}.0%} to {interval[1]:{sign}.0%})"
 

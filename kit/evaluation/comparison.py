@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from kit.errors import KitError
 from kit.evaluation.graders.matching import same
-from kit.evaluation.records import read_report
-from kit.evaluation.report import Report, unit_of
+from kit.evaluation.report import Report, read_report, unit_of
 from kit.evaluation.rows import Row
 from kit.evaluation.statistics import paired_interval, unit_means
 from kit.redaction import redact, redact_value

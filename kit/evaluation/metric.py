@@ -53,7 +53,7 @@ class Score(float):
     grade: Grade
 
     @classmethod
-    def of(cls, grade: Grade) -> "Score":
+    def of(cls, grade: Grade) -> Score:
         score = cls(grade.score)
         score.grade = grade
         return score

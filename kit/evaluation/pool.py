@@ -5,19 +5,15 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from queue import SimpleQueue
-from typing import TypeVar
 
 from kit.context import Supervision
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 GRACE_SECONDS = 3.0  # A little longer than a row in flight is given to end.
 
 
-def as_finished(
+def as_finished[T, R](
     work: Callable[[T], R], items: Sequence[T], workers: int, supervising: AbstractContextManager[Supervision]
-) -> Generator[R, None, None]:
+) -> Generator[R]:
     """Yield results as they finish, starting items in order.
 
     When the reader stops, or on Ctrl-C, no further item starts, and those in flight end at their next model call or

@@ -32,7 +32,7 @@ class Attempt:
     node: str
     position: tuple[Any, ...]
     state: Any
-    caller: "Attempt | None" = None
+    caller: Attempt | None = None
     update: Any = None
     finished: bool = False
     crashed: bool = False

@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 
 from kit import tracking
 from kit.errors import KitError
-from kit.evaluation.report import Report
 from kit.evaluation.rows import Row
 from kit.files import parse_versioned, read_versioned
 from kit.models.usage import Usage
@@ -37,7 +36,7 @@ class RecordedRow(BaseModel):
     labels: dict[str, Any]
     outputs: dict[str, Any]
     usage: dict[str, Any]
-    trials: list["RecordedRow"]
+    trials: list[RecordedRow]
 
     def row(self) -> Row:
         return Row(
@@ -59,7 +58,7 @@ class RecordedReport(BaseModel):
     rows: list[RecordedRow]
 
 
-def record(report: Report) -> str:
+def record(report: Any) -> str:
     """JSON with a row on each line, so that it is built one row at a time and reads well in a diff."""
     head = {"format": "kit-report", "version": VERSION, "usage": report.usage.to_dict()}
     head |= {name: getattr(report, name) for name in ("planned", "notes", "run_id", "judges")}
@@ -69,12 +68,8 @@ def record(report: Report) -> str:
     return f'{json.dumps(redactor.value(head))[:-1]}, "rows": [\n{rows}\n]}}\n'
 
 
-def read_report(source: Report | str | Path) -> Report:
-    """A report from a saved file, or from an MLflow run's name, id or the start of its id."""
-    if isinstance(source, Report):
-        return source
-    if not isinstance(source, str | Path):
-        raise KitError(f"Expected a report, a saved report's path or a run's id, not {type(source).__name__}.")
+def read_record(source: str | Path) -> dict[str, Any]:
+    """A report's fields from a saved file, or from an MLflow run's name, id or the start of its id."""
     if Path(source).is_file() or Path(source).suffix == ".json":
         recorded = read_versioned(source, RecordedReport, "kit-report", VERSION)
     else:
@@ -84,8 +79,7 @@ def read_report(source: Report | str | Path) -> Report:
         rows, usage = [row.row() for row in recorded.rows], Usage.from_dict(recorded.usage)
     except (KeyError, TypeError, ValueError) as error:
         raise KitError(f"{source} has a damaged record of usage ({error!r}). Restore it, or make it again.") from error
-    stopped = KitError(recorded.stopped) if recorded.stopped else None
-    return Report(rows, recorded.planned, usage, stopped, recorded.notes, recorded.run_id, recorded.judges)
+    return dict(recorded, rows=rows, usage=usage, stopped=KitError(recorded.stopped) if recorded.stopped else None)
 
 
 def _recorded(row: Row) -> dict[str, Any]:

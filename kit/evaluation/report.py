@@ -12,6 +12,7 @@ from typing import Any
 from kit.errors import KitError
 from kit.evaluation import wording
 from kit.evaluation.export import append_rows, write_rows
+from kit.evaluation.records import read_record, record
 from kit.evaluation.rows import Row
 from kit.evaluation.statistics import mean_interval, pass_all_k, pass_at_k, unit_means
 from kit.files import write_atomically
@@ -148,8 +149,6 @@ class Report:
 
     def save(self, path: str | Path) -> None:
         """Record the report as JSON, for `kit.compare` and `assert_no_worse`."""
-        from kit.evaluation.records import record
-
         write_atomically(path, record(self))
 
     def to_dict(self) -> dict[str, Any]:
@@ -230,3 +229,12 @@ def unit_of(row: Row) -> str:
 
 def _estimate(scores: list[float]) -> wording.Estimate:
     return wording.Estimate(fmean(scores), mean_interval(scores))
+
+
+def read_report(source: Report | str | Path) -> Report:
+    """The report itself, or one from a saved file or an MLflow run."""
+    if isinstance(source, Report):
+        return source
+    if not isinstance(source, str | Path):
+        raise KitError(f"Expected a report, a saved report's path or a run's id, not {type(source).__name__}.")
+    return Report(**read_record(source))

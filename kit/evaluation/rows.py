@@ -33,7 +33,7 @@ class Row:
     trace_id: str | None = None
     trace: Sequence[tuple[str, dict[str, Any], dict[str, Any]]] = ()
     calls: Sequence[Call] = ()
-    trials: Sequence["Row"] = ()
+    trials: Sequence[Row] = ()
     key: str = ""
     weakest: float = 1.0  # The lowest of the scores that were combined into `score`.
     judges: Sequence[str] = ()
@@ -50,7 +50,7 @@ class Row:
         return worth_learning(Grade(self.score, weakest=self.weakest), threshold)
 
     @property
-    def runs(self) -> Sequence["Row"]:
+    def runs(self) -> Sequence[Row]:
         return self.trials or (self,)
 
     @property

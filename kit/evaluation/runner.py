@@ -38,7 +38,7 @@ class Placement(Protocol):
 
     capacity: int
 
-    def run_job(self, runner: "Runner", job: Job) -> Row: ...
+    def run_job(self, runner: Runner, job: Job) -> Row: ...
 
     def run_unscored(self, program: dspy.Module, inputs: dict[str, Any]) -> Outcome:
         """For optimizers that call the program themselves."""
@@ -71,7 +71,7 @@ class Runner:
                 rows.append(result)
         return sorted(rows, key=lambda row: row.index)
 
-    def stream(self, jobs: Sequence[Job], label: str) -> Generator[Row | Halt, None, None]:
+    def stream(self, jobs: Sequence[Job], label: str) -> Generator[Row | Halt]:
         """Each job's row as it finishes, or the `Halt` that kept it from finishing."""
         elsewhere: Placement | None = context.current().placement
         workers = self.workers or (elsewhere.capacity if elsewhere else suggested_workers(task_lm()))

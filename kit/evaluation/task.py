@@ -25,13 +25,13 @@ class Task:
     """
 
     graph: Any
-    metric: "Metric | None" = None
+    metric: Metric | None = None
     train: Split = None
     val: Split = None
     test: Split = None
     lm: Any = None
     optimizer: Any = "race"
-    checks: "Checks | None" = None
+    checks: Checks | None = None
     on_interrupt: Callable[[Any], Any] | None = None
     config: Any = None
     context: Any = None
@@ -42,7 +42,7 @@ class Task:
     row_timeout: float | None = None
     keep_personal_data: bool = False
 
-    def split(self, name: str) -> list["dspy.Example"] | None:
+    def split(self, name: str) -> list[dspy.Example] | None:
         source = getattr(self, name)
         if isinstance(source, str):
             raise KitError(f"The task's {name} is a path. Read it with `kit.examples({source!r}, inputs=...)`.")

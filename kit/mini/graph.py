@@ -98,7 +98,7 @@ class StateGraph:
         self.routers.append((source, router, paths))
         return self
 
-    def compile(self, checkpointer: SqliteSaver | None = None) -> "CompiledGraph":
+    def compile(self, checkpointer: SqliteSaver | None = None) -> CompiledGraph:
         named = {name for edge in self.edges for name in edge}
         named |= {name for sources, target in self.joins.values() for name in (*sources, target)}
         named |= {name for source, _, paths in self.routers for name in (source, *(paths or {}).values())}

@@ -127,7 +127,7 @@ class Module:
     def __call__(self, **inputs: Any) -> Prediction:
         return self.forward(**inputs)
 
-    def named_predictors(self) -> list[tuple[str, "Predict"]]:
+    def named_predictors(self) -> list[tuple[str, Predict]]:
         """Every predictor held in an attribute, a list, a dict or another module, once each."""
         return list(_predictors_in(self, "self", set()))
 
@@ -138,7 +138,7 @@ class Module:
         return fresh
 
 
-def _predictors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, "Predict"]]:
+def _predictors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Predict]]:
     if id(value) in seen:
         return
     seen.add(id(value))

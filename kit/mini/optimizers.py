@@ -8,13 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TypeVar
 
 from kit.mini.modules import Example, Module, Trace, context
 from kit.mini.signatures import ParseError, Values
 
 Metric = Callable[..., float]  # (example, prediction, trace=None); the trace comes only while bootstrapping.
-Program = TypeVar("Program", bound=Module)
 
 
 def evaluate(program: Module, metric: Metric, examples: Sequence[Example]) -> float:
@@ -35,7 +33,7 @@ class LabeledFewShot:
 
     k: int = 16
 
-    def compile(self, student: Program, *, trainset: Sequence[Example]) -> Program:
+    def compile[Program: Module](self, student: Program, *, trainset: Sequence[Example]) -> Program:
         student, rng = student.reset_copy(), random.Random(0)
         for _, predictor in student.named_predictors():
             predictor.demos = rng.sample(trainset, min(self.k, len(trainset)))
@@ -50,7 +48,7 @@ class BootstrapFewShot:
     max_bootstrapped_demos: int = 4
     max_labeled_demos: int = 16
 
-    def compile(self, student: Program, *, trainset: Sequence[Example]) -> Program:
+    def compile[Program: Module](self, student: Program, *, trainset: Sequence[Example]) -> Program:
         teacher = LabeledFewShot(self.max_labeled_demos).compile(student, trainset=trainset)
         found: dict[str, list[Values]] = defaultdict(list)
         passed, unused = 0, []
@@ -108,12 +106,14 @@ class RandomSearch:
     max_labeled_demos: int = 16
     scores: list[float] = field(default_factory=list, init=False)
 
-    def compile(self, student: Program, *, trainset: Sequence[Example], valset: Sequence[Example]) -> Program:
+    def compile[Program: Module](
+        self, student: Program, *, trainset: Sequence[Example], valset: Sequence[Example]
+    ) -> Program:
         candidates = list(self._candidates(student, trainset))
         self.scores = [evaluate(candidate, self.metric, valset) for candidate in candidates]
         return candidates[self.scores.index(max(self.scores))]
 
-    def _candidates(self, student: Program, trainset: Sequence[Example]) -> Iterator[Program]:
+    def _candidates[Program: Module](self, student: Program, trainset: Sequence[Example]) -> Iterator[Program]:
         def bootstrapped(rows: Sequence[Example], size: int) -> Program:
             return BootstrapFewShot(self.metric, size, self.max_labeled_demos).compile(student, trainset=rows)
 

@@ -45,7 +45,7 @@ class Field:
             if self.kind is bool:
                 return {"true": True, "false": False}[str(value).strip().lower()]
             return self.kind(str(value))
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise ParseError(f"{self.name} should be of type {self.type_name}, not {value!r}.") from None
 
 
@@ -56,7 +56,7 @@ class Signature:
     instructions: str
 
     @classmethod
-    def parse(cls, text: str, instructions: str = "", **descriptions: str) -> "Signature":
+    def parse(cls, text: str, instructions: str = "", **descriptions: str) -> Signature:
         """From text such as "context, question -> answer, confidence: float, tone: warm | cold"."""
         if text.count("->") != 1:
             raise ValueError(f'{text!r} needs one arrow, as in "question -> answer".')
@@ -79,7 +79,7 @@ def _field(text: str, descriptions: Mapping[str, str]) -> Field:
 class Adapter:
     """A prompt is a system message, an exchange for each demo, and the question. Subclasses give the wording."""
 
-    fallback: "Adapter | None" = None  # Asks again, in its own format, when a reply does not parse.
+    fallback: Adapter | None = None  # Asks again, in its own format, when a reply does not parse.
     partial_demo = "This is an example of the task, though some input or output fields are not supplied.\n\n"
     missing = "Not supplied for this particular example. "
 

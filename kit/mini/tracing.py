@@ -56,9 +56,9 @@ class Span:
     input_tokens: int = 0
     output_tokens: int = 0
     dollars: float = 0
-    children: list["Span"] = field(default_factory=list)
+    children: list[Span] = field(default_factory=list)
 
-    def walk(self) -> Iterator["Span"]:
+    def walk(self) -> Iterator[Span]:
         yield self
         for child in self.children:
             yield from child.walk()

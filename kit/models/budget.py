@@ -1,7 +1,5 @@
 """A hard cap on what model calls may spend."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator

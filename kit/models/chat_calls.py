@@ -179,7 +179,7 @@ def _own_cache(model: BaseChatModel) -> BaseCache | None:
 def _chat_message(message: BaseMessage) -> dict[str, Any]:
     try:
         return convert_to_openai_messages([message])[0]
-    except (ValueError, KeyError, TypeError):  # a provider's own block, which the chat format lacks
+    except ValueError, KeyError, TypeError:  # a provider's own block, which the chat format lacks
         return {"role": message.type, "content": plain(message.content)}
 
 

@@ -11,7 +11,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from kit import context
 from kit.errors import Halt
@@ -22,7 +22,6 @@ from kit.private.langgraph.node_path import current_node
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 listeners: dict[object, Callable[[Call], None]] = {}
 # One lock for all budgets, so that nested ones admit a call together or not at all.
@@ -42,7 +41,7 @@ class Attempt:
     requests: Counter[str] = field(default_factory=Counter)
 
 
-class Exchange(ABC, Generic[Result]):
+class Exchange[Result](ABC):
     """One request, in the terms of the library that makes it."""
 
     def __init__(self, model: str, server: object, call_id: str | None) -> None:
@@ -140,7 +139,7 @@ def _announce(call: Call) -> None:
             logger.exception("A listener to model calls failed.")
 
 
-def run(exchange: Exchange[Result], send: Callable[[], Result]) -> Result:
+def run[Result](exchange: Exchange[Result], send: Callable[[], Result]) -> Result:
     if exchange.key is None:
         with exchange.sending():
             return exchange.count(send())
@@ -159,7 +158,7 @@ def run(exchange: Exchange[Result], send: Callable[[], Result]) -> Result:
         return result
 
 
-async def arun(exchange: Exchange[Result], send: Callable[[], Awaitable[Result]]) -> Result:
+async def arun[Result](exchange: Exchange[Result], send: Callable[[], Awaitable[Result]]) -> Result:
     if exchange.key is None:
         with exchange.sending():
             return exchange.count(await send())

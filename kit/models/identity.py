@@ -45,7 +45,7 @@ def fingerprint(value: Any) -> str | None:
     """A digest of the whole value, or None when it holds an iterator and so will not behave the same way twice."""
     try:
         return digest(_describe(value), 64)
-    except (_Unrepeatable, RecursionError):
+    except _Unrepeatable, RecursionError:
         return None
 
 

@@ -111,7 +111,7 @@ class ChatEngine:
         response = self.response(request, reply)
         return lm15.StreamEndEvent(response.finish_reason, response.usage, provider_data=response.provider_data)
 
-    def __deepcopy__(self, memo: object) -> "ChatEngine":
+    def __deepcopy__(self, memo: object) -> ChatEngine:
         return self  # optimizers copy their models, and an HTTP client cannot be copied
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TypeVar
 
 from kit import context
 from kit.context import Supervision
@@ -26,7 +25,6 @@ from kit.redaction import redact
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 BACKOFF_SECONDS = (1.0, 3.0, 9.0)
 # How many first rows must meet one refusal to stop a run, and the fewest if the run has no more. A refusal that names
@@ -120,7 +118,7 @@ def supervised(keep_calls: bool = False, rows: int | None = None, part_of: str |
         current.stop.set()
 
 
-def with_retries(work: Callable[[], T]) -> T:
+def with_retries[T](work: Callable[[], T]) -> T:
     """Run `work` again after an outage, even one that it swallowed. Replies that did arrive replay from the cache."""
     here = context.current()
     if (current := here.supervision) is None or here.row:  # A run within a row is retried with that row.

@@ -3,14 +3,12 @@
 import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from kit import context
 from kit.models import failures, waiting
 from kit.models.gateway import Exchange, admit
 from kit.models.pacing import pace_of
-
-T = TypeVar("T")
 
 LONGEST_RETRY_AFTER = 600.0
 _BACKOFF = (1.0, 3.0, 9.0)
@@ -67,7 +65,7 @@ class Tries:
         return min(doubled, self._backoff[-1]) * random.SystemRandom().uniform(0.75, 1.25)
 
 
-def send(exchange: Exchange[Any], request: Callable[[], T], may_resend: Callable[[], bool] = lambda: True) -> T:
+def send[T](exchange: Exchange[Any], request: Callable[[], T], may_resend: Callable[[], bool] = lambda: True) -> T:
     tries = Tries(exchange)
     while True:
         while pause := tries.until_turn():
@@ -84,7 +82,7 @@ def send(exchange: Exchange[Any], request: Callable[[], T], may_resend: Callable
             return reply
 
 
-async def asend(
+async def asend[T](
     exchange: Exchange[Any], request: Callable[[], Awaitable[T]], may_resend: Callable[[], bool] = lambda: True
 ) -> T:
     tries = Tries(exchange)

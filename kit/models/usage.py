@@ -1,16 +1,12 @@
 """What model calls cost. A figure that the model did not report is None, never zero."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from kit.errors import KitError
 
 FORMAT_VERSION = 1
-
-Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Call:
     id: str | None = None  # what the library's callbacks know the call by
 
 
-def _add(left: Number | None, right: Number | None) -> Number | None:
+def _add[Number: (int, float)](left: Number | None, right: Number | None) -> Number | None:
     return None if left is None or right is None else left + right
 
 

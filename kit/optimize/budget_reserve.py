@@ -38,7 +38,7 @@ class BudgetReserve:
         started, usage = time.perf_counter(), Usage()
         try:
             outcome = run_row()
-            usage = outcome.usage
+            usage = outcome.usage or usage
         finally:
             amounts = {name: getattr(usage.total, name) for name in ("calls", "tokens", "dollars")}
             self._learn(amounts | {"seconds": (time.perf_counter() - started) / self._workers})

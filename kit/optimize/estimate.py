@@ -16,7 +16,7 @@ class CostEstimate:
     test_rows: int
 
     @classmethod
-    def of(cls, probe: Usage, probed_rows: int, search_rows: int | None, test_rows: int) -> "CostEstimate":
+    def of(cls, probe: Usage, probed_rows: int, search_rows: int | None, test_rows: int) -> CostEstimate:
         amounts = {name: getattr(probe.total, name) for name in ("calls", "tokens", "dollars")}
         per_row = {name: None if amount is None else amount / probed_rows for name, amount in amounts.items()}
         return cls(per_row, search_rows, test_rows)

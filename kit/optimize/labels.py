@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-Item = typing.TypeVar("Item", bound=Hashable)
 Tag = tuple[str, str]  # A field and its value.
 
 MOST_LABELS = 100
@@ -39,7 +38,7 @@ def _recur(counts: Counter[str]) -> bool:
     return 3 * seen_once <= counts.total() and max(map(len, counts)) <= LONGEST_LABEL
 
 
-def interleave(rows: Iterable[Item], kind: Callable[[Item], Hashable]) -> list[Item]:
+def interleave[Item: Hashable](rows: Iterable[Item], kind: Callable[[Item], Hashable]) -> list[Item]:
     """Reorder rows so that every stretch from the start holds each kind in about its true share."""
     groups: dict[Hashable, list[Item]] = {}
     for row in rows:

@@ -10,7 +10,7 @@ from kit.optimize.race import Race
 from kit.optimize.result import CompileResult
 
 
-def log_compile(run: tracking.Run, name: str, result: CompileResult, optimizer: Any) -> None:
+def log_compile(run: tracking.TrackedRun, name: str, result: CompileResult, optimizer: Any) -> None:
     if run.id is None:
         return
     metrics = usage_metrics(result.usage) | {"selection_score": result.selection_score}
@@ -45,7 +45,7 @@ def log_compile(run: tracking.Run, name: str, result: CompileResult, optimizer: 
         run.fail()
 
 
-def log_race(run: tracking.Run, race: Race) -> None:
+def log_race(run: tracking.TrackedRun, race: Race) -> None:
     history = race.history
     run.table("candidates.json", history.table())
     run.figure("race.png", history.draw_race)

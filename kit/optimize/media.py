@@ -6,14 +6,14 @@ import io
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import dspy
 import PIL.Image
 from langchain_core.messages import HumanMessage
 from pydantic import BaseModel
 
-Media: TypeAlias = dspy.Image | dspy.Audio | dspy.File
+Media = dspy.Image | dspy.Audio | dspy.File
 
 # Rough figures, of the order that hosted models charge.
 CHARACTERS_A_TOKEN = 4

@@ -3,14 +3,12 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from kit.errors import KitError
 
-Request = TypeVar("Request")
-
 # Yields each request to send, and is given its reply or its error. Serves sync and async calls alike.
-Plan = Generator[Request, Any, Any]
+type Plan[Request] = Generator[Request, Any, Any]
 
 
 def patch(owner: Any, name: str, takes: Iterable[str] = ()) -> Callable[[Callable[..., Any]], None]:
@@ -35,7 +33,7 @@ def patch(owner: Any, name: str, takes: Iterable[str] = ()) -> Callable[[Callabl
     return install
 
 
-def follow(plan: Plan[Request], send: Callable[[Request], Any]) -> Any:
+def follow[Request](plan: Plan[Request], send: Callable[[Request], Any]) -> Any:
     try:
         request = next(plan)
         while True:
@@ -49,7 +47,7 @@ def follow(plan: Plan[Request], send: Callable[[Request], Any]) -> Any:
         return end.value
 
 
-async def afollow(plan: Plan[Request], send: Callable[[Request], Awaitable[Any]]) -> Any:
+async def afollow[Request](plan: Plan[Request], send: Callable[[Request], Awaitable[Any]]) -> Any:
     try:
         request = next(plan)
         while True:

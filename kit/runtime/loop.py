@@ -12,19 +12,17 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Any
 
 from kit import context
 from kit.errors import Halt, KitError
 from kit.private import httpcore
 
-T = TypeVar("T")
-
 _ANOTHER_LOOP = ("different event loop", "attached to a different loop", "Event loop is closed")
 _starting = threading.Lock()
 
 
-def wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+def wait_for[T](coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
     """Run the coroutine on the kit's loop, or on `loop`."""
     loop = loop or _own_loop()
     if is_running(loop):
@@ -43,7 +41,7 @@ def users_loop() -> asyncio.AbstractEventLoop:
     return context.current().loop or _own_loop()
 
 
-def wait_for_users(coroutine: Coroutine[Any, Any, T]) -> T:
+def wait_for_users[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """`wait_for`, for the user's code. A client that belongs to another loop is no wrong answer, so it halts."""
     try:
         return wait_for(coroutine, users_loop())
@@ -54,7 +52,7 @@ def wait_for_users(coroutine: Coroutine[Any, Any, T]) -> T:
         raise Halt(KitError(f"An async client belongs to another event loop ({error}). {mend}")) from error
 
 
-async def on_this_loop(work: Callable[[], T]) -> T:
+async def on_this_loop[T](work: Callable[[], T]) -> T:
     """Run an evaluation or a compile in a thread, and the user's async code within it on the running loop."""
     loop, cancelled = asyncio.get_running_loop(), threading.Event()
     # Not the loop's own few threads: the work waits for nodes that need them.

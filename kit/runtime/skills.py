@@ -81,7 +81,7 @@ def read_skill(path: Path) -> Skill:
 def _header(text: str, path: Path) -> dict[str, object]:
     try:
         fields = yaml.load(text, yaml.BaseLoader)  # every value is text
-    except (yaml.YAMLError, RecursionError):
+    except yaml.YAMLError, RecursionError:
         fields = None
     try:
         if not isinstance(fields, dict):
@@ -114,5 +114,5 @@ def _is_offered(folder: Path, path: Path) -> bool:
     try:
         real = path.resolve()
         return real.is_file() and not any(part.startswith(".") for part in real.relative_to(folder).parts)
-    except (OSError, ValueError, RuntimeError):
+    except OSError, ValueError, RuntimeError:
         return False

@@ -1,7 +1,5 @@
 """Running a graph's durable threads, and looking after them."""
 
-from __future__ import annotations
-
 import builtins
 import uuid
 from collections.abc import Callable, Mapping, Sequence

@@ -22,7 +22,7 @@ class Request:
     value: Any
 
     @classmethod
-    def of(cls, pause: Interrupt, node: str) -> "Request":
+    def of(cls, pause: Interrupt, node: str) -> Request:
         is_review = isinstance(pause.value, dict) and {"action_requests", "review_configs"} <= pause.value.keys()
         kind = pause.value["kind"] if is_request(pause) else REVIEW if is_review else QUESTION
         return cls(pause.id, kind, node, pause.value)

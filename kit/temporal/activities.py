@@ -5,17 +5,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import Context
-from typing import TypeVar
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-T = TypeVar("T")
-
 BEAT_SECONDS = 1.0
 
 
-async def in_thread(work: Callable[[], T], context: Context, on_cancel: Callable[[], object] = lambda: None) -> T:
+async def in_thread[T](work: Callable[[], T], context: Context, on_cancel: Callable[[], object] = lambda: None) -> T:
     """Send heartbeats until `work` ends. Its thread is a daemon, so a hung call cannot hold up the worker's exit."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()

@@ -76,7 +76,7 @@ class Raised(NamedTuple):
     message: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Raised":
+    def of(cls, error: BaseException) -> Raised:
         return cls(type(error).__module__, type(error).__qualname__, redact(str(error))[:10_000])
 
     def revived(self) -> Exception:

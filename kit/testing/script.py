@@ -40,7 +40,7 @@ class Script:
             raise reply
         return reply
 
-    def __deepcopy__(self, memo: object) -> "Script":
+    def __deepcopy__(self, memo: object) -> Script:
         return self  # optimizers copy models, and a test wants every prompt in one place
 
 

@@ -53,7 +53,7 @@ class ModelServer:
         self._http.owner = self
         self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
 
-    def __enter__(self) -> "ModelServer":
+    def __enter__(self) -> ModelServer:
         threading.Thread(target=self._http.serve_forever, args=[0.01], daemon=True).start()
         return self
 

@@ -6,11 +6,8 @@ from kit.tracking.rows import RowTrace, row_trace
 from kit.tracking.runs import TrackedRun, run
 from kit.tracking.session import flush, is_tracking, track, untraced, untrack
 
-Run = TrackedRun
-
 __all__ = [
     "RowTrace",
-    "Run",
     "TrackedRun",
     "flush",
     "is_tracking",

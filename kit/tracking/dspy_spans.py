@@ -29,7 +29,7 @@ class DspySpans(MlflowCallback):
         self._prepare: Callable[[], None] | None = prepare
         self._open: set[str] = set()
 
-    def __deepcopy__(self, memo: Any) -> "DspySpans":
+    def __deepcopy__(self, memo: Any) -> DspySpans:
         return self
 
     def close(self) -> None:

@@ -52,7 +52,7 @@ class Masker:
         if document not in self._documents:
             try:
                 self._documents[document] = storable(self._redactor.json(document))
-            except (ValueError, RecursionError):  # An attribute set through OpenTelemetry need not be JSON.
+            except ValueError, RecursionError:  # An attribute set through OpenTelemetry need not be JSON.
                 return self.text(document)
         return self._documents[document]
 

@@ -33,6 +33,6 @@ def _versions() -> dict[str, str]:
 def _git(*arguments: str) -> str:
     try:
         done = subprocess.run(["git", "--no-optional-locks", *arguments], capture_output=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return ""
     return done.stdout.decode(errors="replace").strip()

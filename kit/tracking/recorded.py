@@ -22,8 +22,8 @@ EXPERIMENTS_A_SEARCH = 100  # The most that Databricks takes.
 
 
 class _Found(NamedTuple):
-    client: "MlflowClient"
-    info: "RunInfo"
+    client: MlflowClient
+    info: RunInfo
     is_ours: bool  # It is in this project's experiment.
 
 
@@ -36,7 +36,7 @@ def read_artifact(run: str, name: str) -> str:
         return Path(client.download_artifacts(info.run_id, name, folder)).read_text(encoding="utf-8")
 
 
-def read_trace(trace_id: str) -> "Trace":
+def read_trace(trace_id: str) -> Trace:
     """A finished trace, such as a row's, from wherever it was stored."""
     flush()
     with _clients() as clients:
@@ -49,7 +49,7 @@ def read_trace(trace_id: str) -> "Trace":
 
 
 @contextmanager
-def _clients() -> "Iterator[list[MlflowClient]]":
+def _clients() -> Iterator[list[MlflowClient]]:
     """One for each store that may hold this project's runs and can be asked now."""
     stores = session.stores if (session := current_session()) else None
     folder = stores.directory if stores else Path(DEFAULT_FOLDER).resolve()
@@ -73,7 +73,7 @@ def _clients() -> "Iterator[list[MlflowClient]]":
             raise KitError(redact(f"Cannot read the recorded runs: {error}")) from None
 
 
-def _runs(client: "MlflowClient") -> Iterator[_Found]:
+def _runs(client: MlflowClient) -> Iterator[_Found]:
     ours = session.stores.chosen.experiment.name if (session := current_session()) else default_experiment()
     names = {experiment.experiment_id: experiment.name for experiment in _all(client.search_experiments)}
     ids = list(names)

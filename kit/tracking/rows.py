@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class RowTrace:
-    def __init__(self, span: "LiveSpan | None" = None) -> None:
+    def __init__(self, span: LiveSpan | None = None) -> None:
         self._span = span
         self.id = span.trace_id if span else None
 

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class TrackedRun:
     """Every method masks secrets, does nothing while tracking is off, and never raises because a store failed."""
 
-    def __init__(self, store: "Store | None" = None, id: str | None = None) -> None:
+    def __init__(self, store: Store | None = None, id: str | None = None) -> None:
         self.store, self.id = store, id
         self.status = "FINISHED"
         self._params: set[str] = set()
@@ -131,7 +131,7 @@ def run(
         started._send("end", status=started.status, end_time=int(time.time() * 1000))
 
 
-def _start(stores: "Stores", name: str, tags: dict[str, str]) -> TrackedRun:
+def _start(stores: Stores, name: str, tags: dict[str, str]) -> TrackedRun:
     """Only its store can give a run an id. So while a server is down, new runs begin in the local folder."""
     import mlflow
 
@@ -140,7 +140,7 @@ def _start(stores: "Stores", name: str, tags: dict[str, str]) -> TrackedRun:
     active = mlflow.active_run() if store is current else None
     parent = (outer and outer.id) or (active.info.run_id if active else None)
 
-    def create(store: "Store", parent: str | None) -> TrackedRun:
+    def create(store: Store, parent: str | None) -> TrackedRun:
         labels = tags | ({"mlflow.parentRunId": parent} if parent else {})
         return TrackedRun(store, store.client.create_run(store.experiment_id, tags=labels, run_name=name).info.run_id)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kit.tracking.stores import Store
 
 _switching = threading.RLock()
-_session: "Session | None" = None
+_session: Session | None = None
 
 
 class Session:
@@ -48,7 +48,7 @@ class Session:
 
 
 @contextmanager
-def _activated(store: "Store") -> Iterator[None]:
+def _activated(store: Store) -> Iterator[None]:
     """Make this MLflow's tracking URI and active experiment."""
     import mlflow
 

@@ -9,7 +9,7 @@ from kit.values import plain
 def to_json(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, default=plain)
-    except (TypeError, ValueError):  # It holds itself, or has keys that JSON lacks.
+    except TypeError, ValueError:  # It holds itself, or has keys that JSON lacks.
         return json.dumps(str(value), ensure_ascii=False)
 
 

@@ -9,8 +9,7 @@ import pytest
 import kit
 from kit import context
 from kit.evaluation.metric import for_optimizer, grade, worth_learning
-from kit.evaluation.records import read_report
-from kit.evaluation.report import Report
+from kit.evaluation.report import Report, read_report
 from kit.evaluation.rows import Row
 from kit.models.usage import Usage
 from kit.testing import scripted_lm

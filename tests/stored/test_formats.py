@@ -8,7 +8,7 @@ import pytest
 from langgraph.types import Command
 
 import kit
-from kit.evaluation.records import read_report
+from kit.evaluation.report import read_report
 from tests.shapes import exact, rows, two_steps
 from tests.stored.durable import THREAD, build
 

@@ -36,7 +36,7 @@ class Delimited:
     header: Line
 
     @classmethod
-    def open(cls, path: Path, wanted: Sequence[str], encoding: str | None = None) -> "Delimited":
+    def open(cls, path: Path, wanted: Sequence[str], encoding: str | None = None) -> Delimited:
         """Take the separator under which some line best names the wanted columns."""
         text, encoding = read_text(path, encoding)
         csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))

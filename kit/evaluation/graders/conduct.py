@@ -21,7 +21,7 @@ class _Step(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{k}={v!r:.80}' for k, v in self.args.items())})" if self.args else self.name
 
-    def faults(self, taken: "_Step") -> list[str]:
+    def faults(self, taken: _Step) -> list[str]:
         """What is wrong with the arguments of a call of the same tool. One that is empty counts as not given."""
         wanted, given = self.args or {}, taken.args or {}
         faults = [
@@ -33,13 +33,13 @@ class _Step(NamedTuple):
         ]
         return faults + [f"{key}={given[key]!r:.80} should not be given" for key in self._extra(taken)]
 
-    def credit(self, taken: "_Step") -> float:
+    def credit(self, taken: _Step) -> float:
         """The share that is right, of the tool's name and each argument."""
         if self.name != taken.name:
             return 0.0
         return 1 - len(self.faults(taken)) / (1 + len(self.args or {}) + len(self._extra(taken)))
 
-    def _extra(self, taken: "_Step") -> list[str]:
+    def _extra(self, taken: _Step) -> list[str]:
         given = (taken.args or {}).items() if self.whole else ()
         return [key for key, value in given if key not in (self.args or {}) and not is_blank(value)]
 

@@ -62,7 +62,7 @@ def same(actual: Any, label: Any, *, loose: bool = True) -> bool:
         given = {str(key): value for key, value in actual.items()}
         return given.keys() == set(map(str, label)) and all(equal(given[str(key)], label[key]) for key in label)
     if isinstance(actual, list | tuple) and isinstance(label, list | tuple):
-        return len(actual) == len(label) and all(map(equal, actual, label))
+        return len(actual) == len(label) and all(map(equal, actual, label, strict=True))
     if isinstance(actual, list | tuple | Set) and isinstance(label, list | tuple | Set):
         covered = all(any(equal(one, other) for one in actual) for other in label)
         return covered and all(any(equal(one, other) for other in label) for one in actual)

@@ -203,7 +203,7 @@ def _quantity(match: Any) -> Quantity:
             Fraction(digits) if digits else int(match["whole"] or 0) + Fraction(int(match["top"]), int(match["bottom"]))
         )
         value = value ** int(match["power"] or 1) * Fraction(10) ** int(match["tens"] or 0)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         return Quantity(None)
     value += Fraction(1, 2) if match["half"] else 0
     value *= math.prod(_SCALES[scale.lower()] for scale in match.captures("scale"))

@@ -72,7 +72,7 @@ def _convert(value: Fraction, unit: str, into: str) -> Fraction | None:
             return value
         try:
             return Fraction(_registry().convert(value, source, target))
-        except (TypeError, ValueError, ArithmeticError):
+        except TypeError, ValueError, ArithmeticError:
             return None
 
 

@@ -52,7 +52,7 @@ class _Local:
         return {"source": self.source, "context": self.context}
 
     @classmethod
-    def load_state(cls, state: dict[str, Any]) -> "_Local":
+    def load_state(cls, state: dict[str, Any]) -> _Local:
         return cls(**state)
 
     def _start(self, request: lm15.Request, deliver: Callable[[Any], object]) -> threading.Event:

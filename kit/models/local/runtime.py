@@ -22,7 +22,7 @@ DEFAULT_MAX_TOKENS = 256
 
 _SMALL_BYTES = 10**9  # A model this small is helped to call tools.
 _MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
-_loaded: dict[tuple[int, str, int], "Runtime"] = {}
+_loaded: dict[tuple[int, str, int], Runtime] = {}
 _loading = threading.Lock()
 
 
@@ -34,7 +34,7 @@ def check_supported(request: lm15.Request) -> None:
         raise ModelSetupError(f"The local model has no setting named {', '.join(unknown)}. Check the spelling.")
 
 
-def runtime_for(source: str, context: int) -> "Runtime":
+def runtime_for(source: str, context: int) -> Runtime:
     key = os.getpid(), weights.version_of(source), context
     with _loading:
         if key not in _loaded:
@@ -55,7 +55,7 @@ class Runtime:
         self._turn = threading.Lock()
         self._defuse = lru_cache(maxsize=1024)(self._defused)
 
-    def answer(self, request: lm15.Request, abandoned: threading.Event) -> Generator[Any, None, None]:
+    def answer(self, request: lm15.Request, abandoned: threading.Event) -> Generator[Any]:
         """The stream events of the reply. It ends early once `abandoned` is set."""
         config, finish_reason = request.config, None
         with self._turn:

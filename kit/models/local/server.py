@@ -73,7 +73,7 @@ class Server:
         with closing(http.client.HTTPConnection(self.address)) as connection:
             return _checked(json.load(self._send(connection, path, body)))
 
-    def stream(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any]]:
         """Closing the generator cancels the request."""
         with (
             closing(http.client.HTTPConnection(self.address)) as connection,

@@ -51,14 +51,14 @@ class Candidate:
     def score(self) -> float:
         return fmean(self.scores)
 
-    def lead_over(self, other: "Candidate") -> float:
+    def lead_over(self, other: Candidate) -> float:
         """The total score gained on the rows that both have run."""
         return round(sum(self.gaps_to(other)), 9)
 
-    def gaps_to(self, other: "Candidate") -> list[float]:
+    def gaps_to(self, other: Candidate) -> list[float]:
         return [mine - theirs for mine, theirs in zip(self.scores, other.scores, strict=False)]
 
-    def all_gaps_to(self, other: "Candidate") -> list[float]:
+    def all_gaps_to(self, other: Candidate) -> list[float]:
         theirs = other.training_scores
         return self.gaps_to(other) + [mine - theirs[row] for row, mine in self.training_scores.items() if row in theirs]
 

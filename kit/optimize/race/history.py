@@ -29,7 +29,7 @@ class History(list[Entry]):
     """The candidates in order of entry, the uncompiled program first."""
 
     @classmethod
-    def of(cls, candidates: Sequence[Candidate], winner: Candidate) -> "History":
+    def of(cls, candidates: Sequence[Candidate], winner: Candidate) -> History:
         model = ScoreModel(candidates)
         return cls(
             Entry(
@@ -48,7 +48,7 @@ class History(list[Entry]):
     def table(self) -> list[dict[str, Any]]:
         return [{name: value for name, value in vars(entry).items() if name != "progress"} for entry in self]
 
-    def draw_race(self, figure: "Figure") -> None:
+    def draw_race(self, figure: Figure) -> None:
         """Each candidate's running score, ending where it was dropped."""
         axes = figure.subplots()
         for entry in self:
@@ -56,7 +56,7 @@ class History(list[Entry]):
         axes.set(title="The race", xlabel="Validation rows run", ylabel="Mean score so far")
         _finish(axes)
 
-    def draw_costs(self, figure: "Figure") -> None:
+    def draw_costs(self, figure: Figure) -> None:
         """Score against dollars a row, or tokens where the model has no price. A larger dot ran more rows."""
         axes = figure.subplots()
         priced = all(entry.dollars for entry in self)

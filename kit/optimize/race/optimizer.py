@@ -181,7 +181,7 @@ def _checked(name: str, examples: Iterable[dspy.Example]) -> list[dspy.Example]:
     for number, example in enumerate(rows, 1):
         try:
             example.inputs()
-        except (AttributeError, ValueError):
+        except AttributeError, ValueError:
             raise KitError(
                 f"Row {number} of the {name} is not a dspy.Example with inputs. "
                 "Load it with kit.examples(source, inputs=...), or call with_inputs on it."

@@ -42,7 +42,7 @@ class Prepared:
     call: Any
 
     @classmethod
-    def of(cls, lm: dspy.BaseLM, prompt: lm15.Request | str) -> "Prepared":
+    def of(cls, lm: dspy.BaseLM, prompt: lm15.Request | str) -> Prepared:
         arguments: Any = (None, {}) if IS_3_4 else ({},)
         return cls(lm, execution.prepare(lm, prompt, *arguments))
 

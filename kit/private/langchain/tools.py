@@ -24,7 +24,7 @@ def guard_tools(guard: Guard) -> None:
         if isinstance(given, dict):
             given = tool._filter_injected_args(given["args"] if given.get("type") == "tool_call" else given)
         with guard.call(tool.name, given, tool.args) as stand_in:
-            yield stand_in and _StandInTool.replacing(tool, stand_in)
+            yield _StandInTool.replacing(tool, stand_in) if stand_in else None
 
     def sync(name: str, method: Any, tool: BaseTool, /, *args: Any, **kwargs: Any) -> Any:
         if not guard.watches(tool):

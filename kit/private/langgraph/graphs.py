@@ -74,7 +74,7 @@ def custom_stream_writer() -> Callable[[Any], None] | None:
     """The run's stream writer, or None when nobody reads `stream_mode="custom"`."""
     try:
         writer = get_stream_writer()
-    except (RuntimeError, KeyError):
+    except RuntimeError, KeyError:
         return None
     # The writer that LangGraph hands out for no reader is an empty function, which closes over no queue.
     return writer if getattr(writer, "__closure__", True) else None

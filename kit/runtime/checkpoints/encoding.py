@@ -115,7 +115,7 @@ def _model(model: BaseModel, depth: int) -> bytes:
         try:
             dumped = model.model_dump(mode="json", round_trip=True, by_alias=True, warnings="error")
             faithful = cls.model_validate(dumped) == model
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             faithful = False
         if not faithful:
             raise failure from None

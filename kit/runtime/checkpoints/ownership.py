@@ -16,7 +16,7 @@ from kit.runtime.messages import MessageLog
 from kit.values import digest
 
 _UNNAMED = "LangGraph"
-_described: WeakKeyDictionary[Any, "GraphIdentity"] = WeakKeyDictionary()
+_described: WeakKeyDictionary[Any, GraphIdentity] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class GraphIdentity:
     message_keys: list[str]
 
     @classmethod
-    def of(cls, graph: Pregel) -> "GraphIdentity":
+    def of(cls, graph: Pregel) -> GraphIdentity:
         if (source := _source(graph)) not in _described:
             tools = sorted({tool for _, node in walk_nodes(graph) for tool in getattr(node.bound, "tools_by_name", ())})
             content = digest([tools, {path: _described_node(node) for path, node in walk_nodes(graph)}])
@@ -37,13 +37,13 @@ class GraphIdentity:
         return replace(_described[source], name=graph.name or _UNNAMED)
 
     @classmethod
-    def read(cls, stored: str | None) -> "GraphIdentity | None":
+    def read(cls, stored: str | None) -> GraphIdentity | None:
         return cls(**json.loads(stored)) if stored else None
 
     def stored(self) -> str:
         return json.dumps(asdict(self))
 
-    def is_surely(self, graph: "GraphIdentity") -> bool:
+    def is_surely(self, graph: GraphIdentity) -> bool:
         """Whether this recorded graph is `graph`, perhaps before an edit or in another copy of the project."""
         if self.name != graph.name or self._lives_apart_from(graph):
             return False
@@ -56,14 +56,14 @@ class GraphIdentity:
         differing = {*map(_file, {*self.variables} ^ {*graph.variables})}
         return bool(shared) and shared.isdisjoint(differing) and {*self.tools} <= {*graph.tools}
 
-    def is_surely_not(self, graph: "GraphIdentity") -> bool:
+    def is_surely_not(self, graph: GraphIdentity) -> bool:
         """False for a graph that was only moved, only renamed or only edited."""
         return self.content != graph.content and (self.name != graph.name or self._lives_apart_from(graph))
 
     def __str__(self) -> str:
         return self.variables[0] if self.variables else repr(self.name)
 
-    def _lives_apart_from(self, other: "GraphIdentity") -> bool:
+    def _lives_apart_from(self, other: GraphIdentity) -> bool:
         own, others = ({Path(variable).name for variable in each.variables} for each in (self, other))
         return bool(own and others) and own.isdisjoint(others)
 

@@ -29,7 +29,7 @@ _HELD_SLOTS = """SELECT ((classid::bigint << 32) | objid::bigint) # hashtext(cur
 class AdvisoryLocks(Presence):
     """A session lock for each running thread, which the server drops when the connection goes."""
 
-    def __init__(self, saver: "PostgresCheckpointer") -> None:
+    def __init__(self, saver: PostgresCheckpointer) -> None:
         self._saver = saver
         super().__init__()
 

@@ -1,7 +1,5 @@
 """What the kit adds to a stock saver, written once for every database."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import os

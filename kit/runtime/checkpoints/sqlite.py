@@ -31,7 +31,7 @@ _MENDS = {
 }
 # Closing any descriptor of a file drops every lock that the process has on it, so each file is opened once.
 _files_mutex = threading.Lock()
-_lock_files: WeakValueDictionary[Path, "LockFile"] = WeakValueDictionary()
+_lock_files: WeakValueDictionary[Path, LockFile] = WeakValueDictionary()
 
 
 class LockFile(Presence):

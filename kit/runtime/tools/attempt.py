@@ -112,7 +112,7 @@ def pack(saver: Any, value: Any, used: list[str]) -> dict[str, Any]:
     failed = isinstance(value, Failure)
     try:
         result, exact = saver.serde.dumps_typed(dict(value) if failed else value), True
-    except (TypeError, ValueError, KitError):
+    except TypeError, ValueError, KitError:
         result, exact = saver.serde.dumps_typed(jsonable(value)), False
     return {"result": list(result), "exact": exact, "failed": failed, "used": used}
 

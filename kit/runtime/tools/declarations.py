@@ -46,7 +46,7 @@ def note_call(row: RunningRow, name: str, args: Any) -> None:
         row.tool_calls.append(ToolCall(name, args))
 
 
-def stand_in_for(row: RunningRow, name: str, parameters: Collection[str]) -> "StandIn | None":
+def stand_in_for(row: RunningRow, name: str, parameters: Collection[str]) -> StandIn | None:
     if name not in row.stand_ins or running_call().name == name:  # A stand-in may call the tool that it stands for.
         return None
     return StandIn(row, name, row.stand_ins[name], parameters)

@@ -18,7 +18,7 @@ def journalled(adapter: Any) -> Any:
     return _JournalledAdapter(adapter, attempt) if attempt else adapter
 
 
-def chat_entry(describe: Callable[[], Any]) -> "_ChatEntry | None":
+def chat_entry(describe: Callable[[], Any]) -> _ChatEntry | None:
     attempt = current_attempt()
     return _ChatEntry(attempt, attempt.name_call("chat", describe())) if attempt else None
 
@@ -68,7 +68,7 @@ def _entry(signature: Any, completions: Completions) -> dict[str, Any]:
             for completion in completions
         ]
         return {"completions": dumped} if _loaded(signature, dumped) == completions else {}
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return {}
 
 

@@ -63,7 +63,7 @@ class CoordinatorClient:
                 break
             try:
                 return decode(await self._coordinator.query("ask", request, rpc_timeout=timedelta(seconds=left)))
-            except (RPCError, WorkflowQueryFailedError):
+            except RPCError, WorkflowQueryFailedError:
                 await asyncio.sleep(0.2)
         return False, None
 

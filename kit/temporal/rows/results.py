@@ -27,7 +27,7 @@ class Receipt:
     worker: str
     calls: list[Call]
     halt: Raised | None = None
-    result: "Result | None" = None
+    result: Result | None = None
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Result:
     unparsed: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, row: Row, outcome: Outcome, findings: Findings, *, traced: bool, scored: bool) -> "Result":
+    def of(cls, row: Row, outcome: Outcome, findings: Findings, *, traced: bool, scored: bool) -> Result:
         state = dict(row.prediction.items(include_dspy=True)) if row.prediction is not None else {}
         if not scored and (stuck := next((key for key, value in state.items() if not travels(value)), None)):
             raise Halt(KitError(f"The state key {stuck!r} holds a value that cannot leave its process. {USE_RACE}"))

@@ -65,7 +65,7 @@ class Findings:
     reached: list[dict[str, Any]]
 
     @classmethod
-    def of(cls, catalog: Catalog) -> "Findings":
+    def of(cls, catalog: Catalog) -> Findings:
         reached = [_entry(site, Tuning()) for site in (*catalog.sites, *catalog.late) if site.rows]
         return cls(catalog.visited, catalog.escaped, reached)
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from typing import Annotated, Any, Generic, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import interrupt
@@ -17,7 +17,6 @@ from pydantic import BaseModel, Field, field_validator
 import kit
 
 ROOT = Path(__file__).parents[3]
-T = TypeVar("T")
 
 
 class State(TypedDict, total=False):
@@ -47,7 +46,7 @@ class Dog(Animal):
     collar: Collar
 
 
-class Box(BaseModel, Generic[T]):
+class Box[T](BaseModel):
     content: T
 
 

@@ -100,7 +100,7 @@ def test_arguments_arrive_as_their_types_whatever_their_names():
     class Item(BaseModel):
         count: int
 
-    def stock(item: "int", schema: Item, self: str, _id: str = "", config: bool = Field(False, description="Why")):
+    def stock(item: int, schema: Item, self: str, _id: str = "", config: bool = Field(False, description="Why")):
         return item, schema, self, _id, config
 
     wrapped = kit.tool(stock)
