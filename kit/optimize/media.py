@@ -13,7 +13,8 @@ import PIL.Image
 from langchain_core.messages import HumanMessage
 from pydantic import BaseModel
 
-Media = dspy.Image | dspy.Audio | dspy.File
+type Media = dspy.Image | dspy.Audio | dspy.File
+MEDIA = dspy.Image, dspy.Audio, dspy.File
 
 # Rough figures, of the order that hosted models charge.
 CHARACTERS_A_TOKEN = 4
@@ -60,7 +61,7 @@ def with_uris(text: str, found: list[Media]) -> str:
 
 
 def is_media_type(annotation: Any) -> bool:
-    return any(issubclass(kind, Media) for kind in dspy.Type.extract_custom_type_from_annotation(annotation))
+    return any(issubclass(kind, MEDIA) for kind in dspy.Type.extract_custom_type_from_annotation(annotation))
 
 
 def uri_of(item: Media) -> str:
@@ -96,7 +97,7 @@ def _replaced(value: Any, placeholder: Callable[[Media], str]) -> Any:
 
 
 def _as_media(value: Any) -> Media | None:
-    if isinstance(value, Media):
+    if isinstance(value, MEDIA):
         return value
     if isinstance(value, PIL.Image.Image):
         return dspy.Image(value)
