@@ -83,7 +83,7 @@ def one_key(annotation):
         (Customer, '{"name": "Ada", "since": "2025-01-31"}', Customer(name="Ada", since="2025-01-31")),
         (dspy.Image, "cat.png", "cat.png"),
     ],
-    ids=str,
+    ids=lambda value: str(value).partition(" at 0x")[0],
 )
 def test_a_cell_becomes_its_declared_type_once(annotation, text, value):
     graph = one_key(annotation)
@@ -108,7 +108,7 @@ def test_a_cell_becomes_its_declared_type_once(annotation, text, value):
         (Size, "huge", "one of 1, 2"),
         (Customer, '{"name": "Ada"}', "since: Field required"),
     ],
-    ids=str,
+    ids=lambda value: str(value).partition(" at 0x")[0],
 )
 def test_a_cell_that_does_not_fit_is_refused_by_name(annotation, text, mend):
     with pytest.raises(kit.KitError) as raised:
