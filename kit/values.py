@@ -1,7 +1,10 @@
-"""Any value as JSON would hold it, and a digest of that."""
+"""Any value as plain data or as a digest, and any function's signature."""
 
+import annotationlib
 import hashlib
+import inspect
 import json
+from collections.abc import Callable
 from typing import Any, Literal
 
 
@@ -20,3 +23,8 @@ def _unknown(value: Any) -> Any:
     if hasattr(type(value), "toDict"):  # DSPy's Example and Prediction.
         return dict(value.items())
     return value.tolist() if hasattr(type(value), "tolist") else str(value)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Also where an annotation names something that is imported only for type checkers."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)

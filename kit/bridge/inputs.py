@@ -1,7 +1,6 @@
 """A row's inputs as the graph or module declares them, so that a CSV file gives the same run as JSON."""
 
 import dataclasses
-import inspect
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from kit.bridge.cells import Cell, CellType, written_value
 from kit.errors import KitError
+from kit.values import signature_of
 
 _ROLES = ("user", "human", "assistant", "ai", "system", "developer", "tool")
 _OPENS_A_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|additional_kwargs)["']\s*:""")
@@ -156,7 +156,7 @@ def _schema_fields(schema: Any) -> dict[str, _Field]:
         decorators = schema.__pydantic_decorators__
         checked = not (decorators.field_validators or decorators.model_validators)
     elif dataclasses.is_dataclass(schema):
-        parameters = inspect.signature(schema).parameters.values()
+        parameters = signature_of(schema).parameters.values()
         optional = {parameter.name for parameter in parameters if parameter.default is not parameter.empty}
     return {name: _state_field(name, hint, name not in optional, checked) for name, hint in hints.items()}
 
@@ -191,7 +191,7 @@ def _declared_fields(forward: Any, signatures: tuple[Any, ...], side: str) -> di
     for signature in signatures:
         for name, field in getattr(signature, side).items():
             found.setdefault(name, []).append(field.annotation)
-    own = inspect.signature(forward).parameters if forward and side == "input_fields" else {}
+    own = signature_of(forward).parameters if forward and side == "input_fields" else {}
     agreed = {name: kinds[0] for name, kinds in found.items() if kinds.count(kinds[0]) == len(kinds)}
     fields = {name: _Field(CellType(kind), checked=name not in own) for name, kind in agreed.items()}
     hints = {name: hint for name, hint in _hints(forward).items() if name in own} if own else {}

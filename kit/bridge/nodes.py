@@ -1,7 +1,6 @@
 """A DSPy module as a LangGraph node."""
 
 import asyncio
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from kit.bridge.tokens import Writer, astream_call, stream_call
 from kit.errors import KitError
 from kit.private.langgraph.graphs import state_keys, sync_and_async
 from kit.private.langgraph.node_path import current_node
+from kit.values import signature_of
 
 Names = str | Sequence[str] | Mapping[str, str] | None
 _ABSENT = object()
@@ -119,7 +119,7 @@ def _declared(module: Any) -> tuple[dict[str, bool] | None, list[str] | None]:
     if isinstance(module, dspy.ChainOfThought):
         return _declared(module.predict)
     method = getattr(type(module), "forward", None) or getattr(type(module), "aforward", None)
-    parameters = list(inspect.signature(method).parameters.values())[1:] if method else []
+    parameters = list(signature_of(method).parameters.values())[1:] if method else []
     if method and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return {parameter.name: parameter.default is parameter.empty for parameter in parameters}, None
     signature: Any = getattr(module, "signature", None)

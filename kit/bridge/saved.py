@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -103,6 +104,26 @@ class _Version1Predictor(BaseModel, extra="allow"):
     source_instructions: str | None
     instructions: str | None
     demos: list[dict[str, Any]]
+    types: dict[str, str] | None
+
+    def source(self) -> dict[str, Any]:
+        types = self.types and {name: _with_bars(text) for name, text in self.types.items()}
+        return {**(self.model_extra or {}), "types": types, "instructions": self.source_instructions}
+
+
+def _with_bars(annotation: str) -> str:
+    """Python wrote `Optional[X]` and `Union[X, Y]` before 3.14, and now writes `X | None` and `X | Y`."""
+    tokens = re.findall(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\w*\[|, |\w+|.""", annotation, re.DOTALL)
+    written, opened = [], [""]
+    for token in tokens:
+        if token.endswith(("[", "(")):
+            opened.append(token)
+        inside = opened.pop() if token in ("]", ")") and len(opened) > 1 else opened[-1]
+        ending = {"Union[": "", "Optional[": " | None"}.get(inside)
+        written.append(
+            token if ending is None else {inside: "", "]": ending, ", ": " | ", "NoneType": "None"}.get(token, token)
+        )
+    return "".join(written)
 
 
 class _Version1(BaseModel):
@@ -115,7 +136,7 @@ class _Version1(BaseModel):
             {
                 "name": predictor.name,
                 "library": "dspy",
-                "source": {**(predictor.model_extra or {}), "instructions": predictor.source_instructions},
+                "source": predictor.source(),
                 "tuning": {"instructions": predictor.instructions, "demos": predictor.demos},
             }
             for predictor in self.predictors

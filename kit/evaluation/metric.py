@@ -14,6 +14,7 @@ import numpy
 from kit import context
 from kit.errors import Halt, KitError
 from kit.runtime.loop import wait_for_users
+from kit.values import signature_of
 
 Metric = Callable[..., Any] | Mapping[str, "Metric"]
 
@@ -154,7 +155,7 @@ def _arguments(
 ) -> tuple[list[Any], dict[str, Any]]:
     """What this metric takes after the example and the prediction."""
     function = metric.forward if isinstance(metric, dspy.Module) else metric
-    parameters = list(inspect.signature(function).parameters.values())[2:]
+    parameters = list(signature_of(function).parameters.values())[2:]
     names = {parameter.name for parameter in parameters}
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     # To a metric that knows nothing of GEPA's call, a trace would mean bootstrapping.

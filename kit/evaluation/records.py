@@ -17,7 +17,6 @@ from kit.values import plain
 
 VERSION = 2
 ARTIFACT = "report.json"
-_COPIED = ("index", "trial", "key", "score", "parts", "feedback", "status", "error", "failed_at", "seconds", "trace_id")
 
 
 class RecordedRow(BaseModel):
@@ -26,6 +25,7 @@ class RecordedRow(BaseModel):
     key: str
     score: float = Field(ge=0, le=1)
     parts: dict[str, float]
+    weakest: float = 1.0  # Version 1 did not record it.
     feedback: str | None
     status: Literal["ok", "error"]
     error: str | None
@@ -46,6 +46,9 @@ class RecordedRow(BaseModel):
             usage=Usage.from_dict(self.usage),
             trials=[trial.row() for trial in self.trials],
         )
+
+
+_COPIED = [name for name in RecordedRow.model_fields if name not in ("inputs", "labels", "outputs", "usage", "trials")]
 
 
 class RecordedReport(BaseModel):

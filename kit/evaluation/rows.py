@@ -44,7 +44,7 @@ class Row:
 
     @property
     def passed(self) -> bool:
-        return self.score >= PASS_MARK
+        return self.worth_learning()
 
     def worth_learning(self, threshold: float = PASS_MARK) -> bool:
         return worth_learning(Grade(self.score, weakest=self.weakest), threshold)

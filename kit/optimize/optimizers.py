@@ -61,6 +61,8 @@ def build(optimizer: Any, settings: Settings) -> Any:
         raise KitError(f"There is no optimizer named {optimizer!r}. Choose from: {', '.join(_BUILDERS)}.")
     if name == "mipro" and importlib.util.find_spec("optuna") is None:
         raise MissingExtra("mipro")
+    if name == "gepa" and importlib.util.find_spec("gepa") is None:
+        raise KitError("The package gepa has no release for Python 3.15. Use Python 3.14, or race, mipro or simba.")
     if settings.reflection_lm and name in ("labeled", "bootstrap", "random-search"):
         raise KitError(f"{name} does not write instructions. Use race, mipro, gepa or simba with a reflection model.")
     if settings.teacher_lm and name in ("labeled", "gepa"):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from annotationlib import Format
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import Any
 
@@ -13,8 +14,9 @@ type Plan[Request] = Generator[Request, Any, Any]
 
 def patch(owner: Any, name: str, takes: Iterable[str] = ()) -> Callable[[Callable[..., Any]], None]:
     """Decorates `replacement(original, ...)`, and puts it in the place of `owner.name`, which must take `takes`."""
-    original = getattr(owner, name, None)
-    if not callable(original) or not set(takes) <= inspect.signature(original).parameters.keys():
+    original: Any = getattr(owner, name, None)
+    signature = inspect.signature(original, annotation_format=Format.FORWARDREF) if callable(original) else None
+    if signature is None or not set(takes) <= signature.parameters.keys():
         target = ".".join(filter(None, (getattr(owner, "__module__", None), owner.__name__, name)))
         raise KitError(
             f"The kit hooks into {target}({', '.join(takes)}), which this version of the library does not have. "

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import InterpreterPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.thread import _threads_queues
 from typing import Any
 
@@ -25,8 +25,7 @@ def install() -> None:
 
     @patch(ThreadPoolExecutor, "submit", takes=["fn"])
     def submit(original: Any, pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Subclasses that run jobs in other interpreters pickle them, which a context cannot survive.
-        is_here = type(pool).__name__ != "InterpreterPoolExecutor"
+        is_here = not isinstance(pool, InterpreterPoolExecutor)  # It pickles jobs, which a context cannot survive.
         return original(pool, context.job_of(context.current())(job) if is_here else job, *args, **kwargs)
 
 

@@ -51,3 +51,14 @@ def test_missing_data_says_what_to_set(name, folder, monkeypatch):
     monkeypatch.setenv("KIT_DATA", folder)
     with pytest.raises(kit.KitError, match=f"Set KIT_DATA to the folder that holds {name}/"):
         runpy.run_path(EVALS / f"{name}.py")["read"]("test")
+
+
+def test_the_assistant_gets_the_tools_that_the_data_lists(monkeypatch):
+    Path("snips-tools").mkdir()
+    Path("snips-tools/tools.json").write_text('{"PlayMusic": ["artist", "genre"], "RateBook": ["object_name"]}')
+    Path("snips-tools/test.jsonl").write_text('{"text": "Play jazz", "tool": "PlayMusic", "args": {"genre": "jazz"}}')
+    monkeypatch.setenv("KIT_DATA", ".")
+    task = runpy.run_path(EVALS / "snips_tools.py")["task"]
+    lm = scripted_lm({"tool_calls": [{"name": "PlayMusic", "args": {"genre": "rock"}}]})
+    report = kit.evaluate(task.graph, task.metric, task.split("test"), lm=lm, **task.options)
+    assert (report.score, report.parts["tool"].score, report.usage.calls) == (0, 1, 1)

@@ -1,13 +1,17 @@
 """Files that earlier releases wrote must open whole. Add a fixture for each new format version; never remake one."""
 
+import json
 import sqlite3
 from pathlib import Path
+from typing import Literal
 
 import dspy
 import pytest
 from langgraph.types import Command
 
 import kit
+from kit.bridge.dspy_binder import field_types
+from kit.bridge.saved import SavedProgram
 from kit.evaluation.report import read_report
 from tests.shapes import exact, rows, two_steps
 from tests.stored.durable import THREAD, build
@@ -37,3 +41,20 @@ def test_threads_version_1():
     assert [message.text for message in state["messages"]] == ["hello", "drafted", "reserved A, sent A"]
     assert state["draft"] == dspy.Prediction(text="A") and isinstance(state["draft"], dspy.Prediction)
     assert effects == ["sent"]  # The reservation was recorded before the pause.
+
+
+@pytest.mark.parametrize(
+    ("written", "annotation"),
+    [
+        ("Optional[str]", str | None),
+        ("Union[int, str, NoneType]", int | str | None),
+        ("list[Optional[dict[str, Union[int, float]]]]", list[dict[str, int | float] | None]),
+        ("Optional[Literal['Union[a, b]', \"it's]\"]]", Literal["Union[a, b]", "it's]"] | None),
+    ],
+)
+def test_a_union_that_an_older_python_wrote_is_no_drift(written, annotation):
+    stored = json.loads((HERE / "program-1.json").read_text())
+    stored["predictors"][0]["types"]["topic"] = written
+    Path("program.json").write_text(json.dumps(stored))
+    signature = dspy.Signature("question -> topic").with_updated_fields("topic", type_=annotation)
+    assert SavedProgram.read("program.json").call_sites[0].source["types"] == field_types(signature)

@@ -24,6 +24,8 @@ _WORD = r"[\p{L}\p{M}\p{N}]"
 _SIGNIFICANT = [
     rf"(?:(?<![\w.])\.(?=\d))?{_WORD}+(?:(?<=\d)\.\d{_WORD}*)*",
     r"[^\p{P}\s`]|[%‰‱*/\\&@#§]",
+    # A factorial, and the dot inside a name such as os.path, but not the one of "St.Louis".
+    r"(?<=(?<![\w'])[i-z]|[-+] ?\w\))!|(?<=\p{L}\w)(?<!\b(?:st|mt|mr|ms|mrs|dr))\.(?=\p{L}\w)",
     r"!(?==|\w)|(?<=\d)!|(?<=\d):(?=\d)|(?<=\d)['\"](?!\p{L})|(?<!\S)[._](?=\p{L})|(?<= )\?+(?= )",
     # A sign, a flag or a grade such as AB-, or a minus between numbers and letters. Any other hyphen joins words.
     r"(?<![\w-])-+(?=[\w.($€£])|(?<=\w)-+(?!\S*\w)|(?<!\p{L}{2} ?|-)-(?!-| ?\p{L}{2})",

@@ -9,6 +9,7 @@ import dspy
 
 from kit.private.patching import patch
 from kit.private.tools import Guard, wrap_in_all_subclasses
+from kit.values import signature_of
 
 
 def guard_tools(guard: Guard) -> None:
@@ -41,7 +42,7 @@ def guard_tools(guard: Guard) -> None:
             function, parameters = None if is_ending(tool) else tool.func, tool.args
         if function is None or isinstance(function, dspy.Tool) or not guard.watches(function):
             return execute(call, functions)
-        with guard.call(call.name, call.args or {}, parameters or inspect.signature(function).parameters) as stand_in:
+        with guard.call(call.name, call.args or {}, parameters or signature_of(function).parameters) as stand_in:
             if stand_in:
                 answer = stand_in.arun if inspect.iscoroutinefunction(function) else stand_in.run
                 functions = {call.name: _in_place_of(function, answer)}
@@ -71,7 +72,7 @@ def _in_place_of(function: Callable[..., Any], answer: Callable[..., Any]) -> Ca
     """Takes the arguments that `function` takes, with its defaults, and refuses those that it would refuse."""
 
     def call(**given: Any) -> Any:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
         signature.bind(**given)
         defaults = {name: each.default for name, each in signature.parameters.items() if each.default is not each.empty}
         return answer(given, defaults)

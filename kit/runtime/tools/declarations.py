@@ -20,6 +20,7 @@ from kit.private.dspy.tool_calls import is_ending, offered_tools
 from kit.private.langgraph.graphs import walk_nodes
 from kit.runtime.loop import is_running, users_loop, wait_for_users
 from kit.runtime.tools.running import is_async, running_call
+from kit.values import signature_of
 
 
 class UndeclaredTools(KitError):
@@ -99,7 +100,7 @@ class StandIn:
             _halt(self.row, KitError(f"The stand-in for {self.name} is a tool. Give a value or a plain function."))
         if not callable(self.answer):
             return copy.deepcopy(self.answer)  # A node may change it.
-        signature = inspect.signature(self.answer)
+        signature = signature_of(self.answer)
         named = {name: value for name, value in injected.items() if name in signature.parameters} | dict(args)
         if _takes(signature, **named):
             return self.answer(**named)

@@ -18,6 +18,7 @@ from kit.runtime.tools.failures import Failure
 from kit.runtime.tools.outputs import shortened
 from kit.runtime.tools.running import is_async
 from kit.runtime.tools.values import as_text
+from kit.values import signature_of
 
 TIMEOUT = 120.0
 MAX_OUTPUT = 8000
@@ -110,9 +111,9 @@ class Tool(BaseTool):
 
 
 def _check_stand_in(name: str, function: Callable[..., Any], stand_in: Callable[..., Any]) -> None:
-    names = [each.name for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
+    names = [each.name for each in signature_of(function).parameters.values() if each.kind != each.VAR_KEYWORD]
     try:
-        inspect.signature(stand_in).bind(**dict.fromkeys(names))
+        signature_of(stand_in).bind(**dict.fromkeys(names))
     except TypeError as error:
         raise KitError(f"The stand_in of the tool {name} must take {', '.join(names)} by name: {error}.") from error
 

@@ -36,9 +36,10 @@ a != 1 ~ a = 1; x*y ~ x/y; x*y ~ x y; x-y ~ x y; x - 1 ~ x 1; 0.5% ~ 0.5; 5 ~ \u
 ada.king@x.org ~ ada_king@x.org; ls -l ~ ls l; rm --force ~ rm force; /tmp ~ tmp; *.py ~ py; #1 ~ 1
 @ada ~ ada; f'(x) ~ f(x); x <= 1 ~ x < 1; भारत ~ भरत; कि ~ की; año ~ ano; 👍 ~ 👎; 1,5 ~ 15; 5‰ ~ 5%
 .NET ~ NET; _x ~ x; a[0] ~ a 0; a ?? b ~ a b; x = 'a' ~ x = a; a negative ~ negative
+n! ~ n; (n-1)! ~ (n-1); os.path ~ os path; example.org ~ example org
 """
 ALIKE = """
-1 000 ~ 1000; Paris ~ _Paris_
+1 000 ~ 1000; Paris ~ _Paris_; St.Louis ~ St. Louis; B ~ B!; example.org ~ Example.org.
 a != 1 ~ a!=1; x - 1 ~ x-1; x*y ~ `x * y`; -5 ~ \u22125; 0.5% ~ 0.5 %; A positive ~ a positive.
 dog ~ a dog; owl ~ An owl; big dog ~ A big dog; Paris ~ **Paris**; Paris ~ Paris!; B ~ (B); 5 ~ "5"
 Paris, France ~ Paris (France); 1,000 ~ 1000; COVID-19 ~ covid 19; 1990-1995 ~ 1990\u20131995
