@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--teacher-lm", metavar="MODEL", help="a stronger model, to bootstrap demos")
     parser.add_argument("--reflection-lm", metavar="MODEL", help="a model to write instructions")
     parser.add_argument("--threshold", type=options.amount, help="the least score of a run that becomes a demo")
+    parser.add_argument(
+        "--protect", action="append", metavar="[COLUMN=]VALUE", help="a group that must not get worse; repeat it"
+    )
     parser.add_argument("--limit", type=options.count, metavar="N", help="use at most N rows of each split")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--estimate", action="store_true", help="run a few rows, print the estimate and stop")
@@ -84,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
                 workers=workers,
                 budget=budget,
                 checks=task.checks,
+                group_by=task.group_by,
+                protect=args.protect or task.protect,
                 seed=args.seed,
                 name=f"compile {name}",
                 on_estimate=_stop_at if args.estimate else before_search,

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 
 from kit.bridge.catalog import ProgramMismatch
 from kit.errors import KitError
-from kit.evaluation.comparison import Comparison, compare
+from kit.evaluation.comparison import ROUNDING, Comparison, compare
 from kit.evaluation.report import Report
 from kit.files import write_atomically
 from kit.optimize.result import CompileResult
-
-ROUNDING = 1e-9
 
 
 class Decision(NamedTuple):
@@ -69,7 +67,10 @@ class Previous:
     def __str__(self) -> str:
         if self.report and self.new_report and (comparison := self.comparison):
             scores = f"{self.path} scores {self.report.score:.1%} and the new program {self.new_report.score:.1%}"
-            return f"On the same {self.split} rows, {scores}.\nAgainst the saved program, {comparison}."
+            losses = f"\nIt is worse on:\n{comparison.losses()}" if comparison.worse_groups else ""
+            return (
+                f"On the same {self.split} rows, {scores}.\nAgainst the saved program, {comparison.headline()}.{losses}"
+            )
         backup = f"\nA copy of it is kept as {self.backup}." if self.backup else ""
         return f"The saved program could not be compared: {self.problem or 'the rows did not finish.'}{backup}"
 
@@ -79,6 +80,8 @@ def decide(result: CompileResult, previous: Previous | None) -> Decision:
         return Decision(False, True, "every test row crashed")
     if result.comparison and result.comparison.difference < -ROUNDING:
         return Decision(False, True, "the new program tested worse than the one that it started from")
+    if hurt := result.hurt_groups():
+        return Decision(False, True, f"the new program tested worse on the protected group {hurt[0]}")
     if previous is None:
         return Decision(True)
     if not result.complete:
@@ -92,4 +95,6 @@ def decide(result: CompileResult, previous: Previous | None) -> Decision:
         return Decision(False, True, "the comparison with it did not finish")
     if comparison.difference < -ROUNDING:
         return Decision(False, True, "the new program scores lower")
+    if hurt := result.hurt_groups(comparison):
+        return Decision(False, True, f"the new program scores lower on the protected group {hurt[0]}")
     return Decision(True)

@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
             workers=args.workers,
             budget=options.budget(args),
             checks=task.checks,
+            group_by=task.group_by,
             keep_calls=bool(args.export_chats),
             name=args.name or f"eval {options.task_name(args)}",
         )

@@ -84,8 +84,13 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--on-interrupt", type=value, metavar="ANSWER", help="the answer to every pause, as JSON or text"
     )
+    add_group_by(group)
     group.add_argument("--keep-personal-data", action="store_true", help="leave addresses, cards and keys in demos")
     add_tools(parser)
+
+
+def add_group_by(parser: Any) -> None:
+    parser.add_argument("--group-by", type=names, metavar="COLUMN,...", help="break scores down by these columns")
 
 
 def add_tools(parser: argparse.ArgumentParser) -> None:
@@ -192,6 +197,8 @@ def _apply_data(args: argparse.Namespace, loaded: Task) -> None:
     from kit.evaluation.scripts import load_metric
 
     loaded.keep_personal_data = loaded.keep_personal_data or args.keep_personal_data
+    if args.group_by is not None:
+        loaded.group_by = args.group_by
     if args.metric:
         loaded.metric = load_metric(args.metric)
     if args.on_interrupt is not None:

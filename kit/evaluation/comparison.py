@@ -1,18 +1,23 @@
 """Whether one run is better than another, row by row."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from kit.errors import KitError
+from kit.evaluation import wording
 from kit.evaluation.graders.matching import same
-from kit.evaluation.report import Report, read_report, unit_of
+from kit.evaluation.groups import Group, Names, group_columns, members
+from kit.evaluation.report import MOST_GROUPS_SHOWN, Report, read_report, unit_of
 from kit.evaluation.rows import Row
 from kit.evaluation.statistics import paired_interval, unit_means
 from kit.redaction import redact, redact_value
 from kit.values import plain
+
+ROUNDING = 1e-9
 
 _Rows = dict[tuple[str, int], Row]
 
@@ -32,6 +37,17 @@ class Change(NamedTuple):
         return redact("\n".join(lines))
 
 
+class GroupChange(NamedTuple):
+    before: float
+    after: float
+    interval: tuple[float, float]  # Of the difference.
+    rows: int
+
+    def __str__(self) -> str:
+        sure = "more than luck" if self.interval[1] < 0 or self.interval[0] > 0 else "could be luck"
+        return f"from {self.before:.1%} to {self.after:.1%} on {wording.count(self.rows, 'row')} ({sure})"
+
+
 @dataclass(repr=False)
 class Comparison:
     """`after` less `before`. The verdict is "unclear" unless the 95% interval leaves out zero."""
@@ -43,6 +59,18 @@ class Comparison:
     unpaired: int = 0
     copies: int = 0
     """Rows that repeat another's inputs. They are averaged with it, and count as one."""
+    groups: dict[Group, GroupChange] = field(default_factory=dict)
+
+    @property
+    def worse_groups(self) -> dict[Group, GroupChange]:
+        """Every group whose score fell, however few its rows, the largest fall first."""
+        fell = [(group, change) for group, change in self.groups.items() if change.after < change.before - ROUNDING]
+        return dict(sorted(fell, key=lambda pair: pair[1].after - pair[1].before))
+
+    def losses(self) -> str:
+        """The groups that got worse, one on a line."""
+        lines = [(str(group), change) for group, change in self.worse_groups.items()]
+        return wording.first_of(lines, MOST_GROUPS_SHOWN, "which fell no further") if lines else ""
 
     @property
     def verdict(self) -> Literal["better", "worse", "unclear"]:
@@ -61,9 +89,14 @@ class Comparison:
             {"row": after.index, "inputs": after.example.inputs(), "before": before.score, "after": after.score}
             for before, after in self.changed
         ]
+        summary["groups"] = [group._asdict() | change._asdict() for group, change in self.groups.items()]
+        summary["worse_groups"] = list(map(str, self.worse_groups))
         return summary | {"changed": redact_value(plain(changed))}
 
     def __str__(self) -> str:
+        return self.headline() + (f"\n{wording.columns([('worse on', self.losses())])}" if self.worse_groups else "")
+
+    def headline(self) -> str:
         low, high = (100 * bound for bound in self.interval)
         gained = sum(after.score > before.score for before, after in self.changed)
         unpaired = f"; {self.unpaired} more are in only one run" if self.unpaired else ""
@@ -76,8 +109,11 @@ class Comparison:
     __repr__ = __str__
 
 
-def compare(before: Report | str | Path, after: Report | str | Path) -> Comparison:
-    """Pair the rows of two reports, saved reports or recorded runs by their content, in whatever order they ran."""
+def compare(before: Report | str | Path, after: Report | str | Path, *, group_by: Names = None) -> Comparison:
+    """Pair the rows of two reports, saved reports or recorded runs by their content, in whatever order they ran.
+
+    The groups are those of `group_by`, or else those of the reports.
+    """
     first, second = read_report(before), read_report(after)
     if first.judges and second.judges and set(first.judges) != set(second.judges):
         raise KitError(
@@ -93,9 +129,18 @@ def compare(before: Report | str | Path, after: Report | str | Path) -> Comparis
             f"The two runs scored different rows: {len(old)} and {len(new)}, with {len(pairs)} in common. "
             "Evaluate both on the same examples."
         )
-    units = [unit_of(pair.after) for pair in pairs]
-    was = unit_means(zip(units, (pair.before.score for pair in pairs), strict=True))
-    now = unit_means(zip(units, (pair.after.score for pair in pairs), strict=True))
+    units, examples = [unit_of(pair.after) for pair in pairs], [pair.after.example for pair in pairs]
+
+    def scores(positions: Sequence[int]) -> list[list[float]]:
+        return [unit_means((units[at], pairs[at][side].score) for at in positions) for side in (0, 1)]
+
+    if group_by is None:
+        group_by = first.group_by if second.group_by is None else second.group_by
+    groups = {}
+    for group, positions in members(examples, group_columns(examples, group_by)).items():
+        was, now = scores(positions)
+        groups[group] = GroupChange(fmean(was), fmean(now), paired_interval(was, now), len(now))
+    was, now = scores(range(len(pairs)))
     return Comparison(
         difference=fmean(b - a for a, b in zip(was, now, strict=True)),
         interval=paired_interval(was, now),
@@ -105,6 +150,7 @@ def compare(before: Report | str | Path, after: Report | str | Path) -> Comparis
         ),
         unpaired=len(old) + len(new) - 2 * len(pairs),
         copies=len(pairs) - len(now),
+        groups=groups,
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import dspy
 
 from kit import context, tracking
+from kit.bridge import dspy_binder
 from kit.bridge.inputs import typed_example
 from kit.bridge.outcome import FinalState
 from kit.bridge.program import RunOptions
@@ -17,6 +18,7 @@ from kit.errors import Halt, KitError, halts_as_errors
 from kit.evaluation.discovery import escapes
 from kit.evaluation.graders import check_labels
 from kit.evaluation.graders.base import unknown_field
+from kit.evaluation.groups import Names, group_columns
 from kit.evaluation.log_evaluation import log_report, repeatable
 from kit.evaluation.metric import Metric, MetricError
 from kit.evaluation.program import GraphProgram, as_lm, as_program
@@ -48,6 +50,7 @@ def evaluate(
     budget: Budget | None = None,
     on_interrupt: Callable[[Any], Any] | None = None,
     checks: Checks | None = None,
+    group_by: Names = None,
     keep_calls: bool = False,
     name: str = "evaluate",
     **options: Any,
@@ -56,23 +59,26 @@ def evaluate(
 
     `lm` answers at every call site, and judges keep their own model. `checks` maps a node to a function of
     `(example, step)`, to find where failed rows first went wrong. `keep_calls` keeps every prompt and reply for
-    `report.export_chats`. `options` are those of `GraphProgram`.
+    `report.export_chats`. `group_by` names columns to break the score down by; by default, the labels that are a
+    closed set. `options` are those of `GraphProgram`.
     """
     rows = checked_examples(examples, "examples")
     check_counts(trials=trials, workers=workers)
     is_module = isinstance(subject, dspy.Module) and not isinstance(subject, GraphProgram)
     program = subject if is_module else as_program(subject, on_interrupt=on_interrupt, **options)
+    dspy_binder.install()  # A plain module with no model of its own gets `lm` from it.
     rows = typed_examples(program, rows)
     check_labels(metric, rows)
     check_fields(metric, program)
     _check_steps(program, checks)
+    columns = None if group_by is None else group_columns(rows, group_by)
     with context.using(lm=as_lm(lm) or context.current().lm):
         runner = Runner(metric, workers, checks, keep_calls, RunOptions().updated(**options))
         params = repeatable(program, metric) | {"data_hash": data_hash(rows), "rows": len(rows), "trials": trials}
         with tracking.run(name, params) as run, halts_as_errors():
             with budget or nullcontext():
                 report = _score(runner, program, rows, trials, name)
-            report.run_id = run.id
+            report.run_id, report.group_by = run.id, columns
             log_report(run, report)
     return report
 

@@ -57,6 +57,7 @@ class RecordedReport(BaseModel):
     notes: list[str]
     run_id: str | None
     judges: list[str] = []  # Version 1 did not record them.
+    group_by: list[str] | None = None
     usage: dict[str, Any]
     rows: list[RecordedRow]
 
@@ -64,7 +65,7 @@ class RecordedReport(BaseModel):
 def record(report: Any) -> str:
     """JSON with a row on each line, so that it is built one row at a time and reads well in a diff."""
     head = {"format": "kit-report", "version": VERSION, "usage": report.usage.to_dict()}
-    head |= {name: getattr(report, name) for name in ("planned", "notes", "run_id", "judges")}
+    head |= {name: getattr(report, name) for name in ("planned", "notes", "run_id", "judges", "group_by")}
     head["stopped"] = report.stopped and str(report.stopped)
     redactor = Redactor()
     rows = ",\n".join(redactor.json(json.dumps(plain(_recorded(row)), ensure_ascii=False)) for row in report.rows)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, quantiles
-from typing import Any
+from typing import Any, NamedTuple
 
 from kit.errors import KitError
 from kit.evaluation import wording
 from kit.evaluation.export import append_rows, write_rows
+from kit.evaluation.groups import Group, group_columns, members
 from kit.evaluation.records import read_record, record
 from kit.evaluation.rows import Row
 from kit.evaluation.statistics import mean_interval, pass_all_k, pass_at_k, unit_means
@@ -21,6 +22,16 @@ from kit.redaction import MASK, Redactor
 from kit.values import digest, plain
 
 UNEXPLAINED = "(no check failed)"
+MOST_GROUPS_SHOWN = 10
+
+
+class GroupScore(NamedTuple):
+    score: float
+    interval: tuple[float, float]
+    rows: int
+
+    def __str__(self) -> str:
+        return f"{wording.Estimate(self.score, self.interval)} on {wording.count(self.rows, 'row')}"
 
 
 @dataclass(repr=False)
@@ -37,6 +48,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     run_id: str | None = None
     judges: list[str] = field(default_factory=list)
+    group_by: list[str] | None = None  # None stands for the labels that are a closed set.
 
     @property
     def complete(self) -> bool:
@@ -94,6 +106,19 @@ class Report:
             name: _estimate(self._by_unit(row.parts.get(name) if row.parts else 0.0 for row in self.rows))
             for name in names
         }
+
+    @functools.cached_property
+    def group_columns(self) -> list[str]:
+        return group_columns([row.example for row in self.rows]) if self.group_by is None else self.group_by
+
+    @functools.cached_property
+    def groups(self) -> dict[Group, GroupScore]:
+        """The score of each label, or of each value in the columns of `group_by`. The keys are `(column, value)`."""
+        groups = {}
+        for group, positions in members((row.example for row in self.rows), self.group_columns).items():
+            scores = unit_means((self._units[at], self.rows[at].score) for at in positions)
+            groups[group] = GroupScore(*_estimate(scores), len(scores))
+        return groups
 
     @property
     def latency(self) -> dict[str, float]:
@@ -161,6 +186,7 @@ class Report:
         }
         summary |= {"causes": dict(self.causes), "failed_steps": dict(self.failed_steps)}
         summary["parts"] = {name: part._asdict() for name, part in self.parts.items()}
+        summary["groups"] = [group._asdict() | score._asdict() for group, score in self.groups.items()]
         if self.trials > 1:
             summary |= {"pass_at_k": self.pass_at_k._asdict(), "pass_all_k": self.pass_all_k._asdict()}
         return summary
@@ -171,7 +197,7 @@ class Report:
     __repr__ = __str__
 
     def headline(self) -> str:
-        planned = f"{self.planned} row{'' if self.planned == 1 else 's'}"
+        planned = wording.count(self.planned, "row")
         rows = planned if self.complete else f"{len(self.rows)} of {planned}, INCOMPLETE"
         if self.distinct_rows < len(self.rows):
             rows += f" ({self.distinct_rows} distinct)"
@@ -186,6 +212,10 @@ class Report:
             yield from ((f"pass@{self.trials}", self.pass_at_k), (f"pass^{self.trials}", self.pass_all_k))
         if self.judges:
             yield "judged by", ", ".join(self.judges)
+        for column in self.group_columns if self.rows else ():
+            scores = [(group.value, score) for group, score in self.groups.items() if group.column == column]
+            lowest_first = sorted(scores, key=lambda pair: pair[1].score)
+            yield f"by {column}", wording.first_of(lowest_first, MOST_GROUPS_SHOWN, "no lower")
 
     def _failure_lines(self) -> Iterator[tuple[str, Any]]:
         if self.stopped and not self.complete:

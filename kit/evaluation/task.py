@@ -20,8 +20,8 @@ Split = Iterable["dspy.Example"] | Callable[[], Iterable["dspy.Example"]] | None
 class Task:
     """A graph with its metric and data. A split may be a function, so that a command reads only those it needs.
 
-    `lm`, anything that `kit.lm` takes, becomes DSPy's default. `optimizer` is anything that `kit.compile` takes, and
-    `checks` is as for `kit.evaluate`. The rest are options of `GraphProgram`.
+    `lm`, anything that `kit.lm` takes, becomes DSPy's default. `optimizer` and `protect` are as for `kit.compile`, and
+    `checks` and `group_by` as for `kit.evaluate`. The rest are options of `GraphProgram`.
     """
 
     graph: Any
@@ -32,6 +32,8 @@ class Task:
     lm: Any = None
     optimizer: Any = "race"
     checks: Checks | None = None
+    group_by: str | Collection[str] | None = None
+    protect: str | Collection[str] = ()
     on_interrupt: Callable[[Any], Any] | None = None
     config: Any = None
     context: Any = None

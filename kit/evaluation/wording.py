@@ -1,6 +1,6 @@
 """How figures read in printed results."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kit.models.usage import format_dollars
@@ -21,6 +21,15 @@ def cost(amounts: Mapping[str, float | None], calls_format: str = ",.1f") -> str
     # One row often costs a small fraction of a cent.
     price = f"${dollars:.6f}" if dollars and dollars < 0.01 else format_dollars(dollars)
     return f"{calls or 0:{calls_format}} calls, {counted}, {price}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_of(lines: Sequence[tuple[str, Any]], most: int, the_rest: str) -> str:
+    more = f"\n... and {len(lines) - most:,} more, {the_rest}" if len(lines) > most else ""
+    return columns(lines[:most]) + more
 
 
 def columns(lines: Iterable[tuple[str, Any]]) -> str:

@@ -16,6 +16,7 @@ from kit.evaluation.comparison import compare
 from kit.evaluation.discovery import escapes, explore, nothing_found
 from kit.evaluation.evaluate import Interrupted, check_counts, check_fields, evaluate, typed_examples
 from kit.evaluation.graders import check_labels
+from kit.evaluation.groups import Names
 from kit.evaluation.log_evaluation import repeatable
 from kit.evaluation.metric import Metric, metric_name
 from kit.evaluation.program import GraphProgram, as_lm, as_program
@@ -30,6 +31,7 @@ from kit.models.usage import Usage
 from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate
 from kit.optimize.log_compile import log_compile
+from kit.optimize.protection import Grouping
 from kit.optimize.result import CompileResult, predictor_lines
 from kit.optimize.search import Search
 from kit.optimize.splits import Splits, separate
@@ -55,6 +57,8 @@ def compile(
     reflection_lm: Any = None,
     threshold: float | None = None,
     checks: Checks | None = None,
+    group_by: Names = None,
+    protect: Names = None,
     seed: int = 0,
     name: str = "compile",
     on_estimate: Callable[[CostEstimate], Any] = lambda estimate: progress.say(str(estimate)),
@@ -64,6 +68,7 @@ def compile(
 
     `lm` answers at every call site, and judges keep their own model.
     A run becomes a demo when it scores at least `threshold`: by default 0.8, or for Race near the best score seen.
+    `group_by` is as for `evaluate`. `protect` names groups, as VALUE or COLUMN=VALUE, that must not get worse.
     `on_estimate` is called before the search, and may raise to call it off. `options` are those of `GraphProgram`.
     """
     check_counts(workers=workers)
@@ -74,8 +79,10 @@ def compile(
         workers = workers or suggested_workers(task_lm())
         models = as_lm(teacher_lm), as_lm(reflection_lm)
         search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, *models, checks))
-        splits = separate(train, val, test, cut_val=test is None or optimizers.uses_val(search.optimizer), seed=seed)
+        needs_val = test is None or bool(protect) or optimizers.uses_val(search.optimizer)
+        splits = separate(train, val, test, cut_val=needs_val, seed=seed)
         splits = Splits(*(typed_examples(student, rows, split) for split, rows in splits._asdict().items()))
+        search.grouping = Grouping.of(splits, group_by, protect)
         return _compile(student, splits, search, budget, name, on_estimate)
 
 
@@ -100,7 +107,9 @@ def _compile(
     params = repeatable(student, metric) | method
     params |= {f"{split}_hash": data_hash(rows) for split, rows in splits._asdict().items()}
     params |= {f"{split}_rows": len(rows) for split, rows in splits._asdict().items()}
-    score = functools.partial(_score, metric=metric, workers=workers, checks=search.settings.checks)
+    score = functools.partial(
+        _score, metric=metric, workers=workers, checks=search.settings.checks, group_by=search.grouping.columns
+    )
 
     with tracking.run(name, params) as run, halts_as_errors(), meter() as spent:
         with budget or nullcontext():
@@ -129,6 +138,7 @@ def _compile(
             stopped=search.stopped or (str(after.stopped) if after and after.stopped else None),
             notes=[*search.notes, *_blind_spots(tuned, spent.usage), *_replacements(tuned)],
             run_id=run.id,
+            protected=list(search.grouping.protected),
         )
         tuned.made_by = method | _record(result, metric, data_hash(splits.test))
         log_compile(run, name, result, search.optimizer)

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-Tag = tuple[str, str]  # A field and its value.
+from kit.evaluation.groups import MOST_LABELS, recur
 
-MOST_LABELS = 100
-LONGEST_LABEL = 80
+Tag = tuple[str, str]  # A field and its value.
 
 
 def label_fields(rows: Sequence[Any], signatures: Iterable[Any]) -> list[str]:
@@ -19,9 +18,7 @@ def label_fields(rows: Sequence[Any], signatures: Iterable[Any]) -> list[str]:
     for row in rows:
         for name, value in row.items():
             values.setdefault(name, Counter())[str(value)] += 1
-    return [
-        name for name, counts in values.items() if len(counts) <= MOST_LABELS and (name in closed or _recur(counts))
-    ]
+    return [name for name, counts in values.items() if len(counts) <= MOST_LABELS and (name in closed or recur(counts))]
 
 
 def tags_of(fields: Any, names: Iterable[str]) -> tuple[Tag, ...]:
@@ -31,11 +28,6 @@ def tags_of(fields: Any, names: Iterable[str]) -> tuple[Tag, ...]:
 def _is_closed(annotation: Any) -> bool:
     is_enum = isinstance(annotation, type) and issubclass(annotation, enum.Enum)
     return is_enum or annotation is bool or typing.get_origin(annotation) is typing.Literal
-
-
-def _recur(counts: Counter[str]) -> bool:
-    seen_once = sum(count == 1 for count in counts.values())
-    return 3 * seen_once <= counts.total() and max(map(len, counts)) <= LONGEST_LABEL
 
 
 def interleave[Item: Hashable](rows: Iterable[Item], kind: Callable[[Item], Hashable]) -> list[Item]:

@@ -10,8 +10,9 @@ from kit.bridge.sites import CallSite
 from kit.bridge.tuning import Tuning
 from kit.evaluation import wording
 from kit.evaluation.comparison import Comparison
+from kit.evaluation.groups import Group
 from kit.evaluation.program import GraphProgram
-from kit.evaluation.report import Report
+from kit.evaluation.report import MOST_GROUPS_SHOWN, Report
 from kit.models.usage import Usage
 from kit.optimize.estimate import CostEstimate
 
@@ -28,9 +29,7 @@ class PredictorLine:
 
     def __str__(self) -> str:
         change = "new instructions" if self.new_instructions else "changed" if self.changed else "unchanged"
-        counts = ", ".join(
-            f"{n} {noun}{'' if n == 1 else 's'}" for n, noun in ((self.rows, "row"), (self.demos, "demo"))
-        )
+        counts = f"{wording.count(self.rows, 'row')}, {wording.count(self.demos, 'demo')}"
         return f"{self.name}: {counts}, {change}{self.remark and f' ({self.remark})'}"
 
 
@@ -49,6 +48,7 @@ class CompileResult:
     stopped: str | None
     notes: list[str]
     run_id: str | None
+    protected: list[Group] = field(default_factory=list)
 
     @property
     def changed(self) -> bool:
@@ -65,8 +65,13 @@ class CompileResult:
         if not self.changed:
             return "unchanged: the program sends the same prompts as before"
         if self.comparison:
-            return str(self.comparison)
+            return self.comparison.headline()
         return "none: the test did not run" if self.before else "none: give a test split to measure the gain"
+
+    def hurt_groups(self, comparison: Comparison | None = None) -> list[Group]:
+        """The protected groups that scored lower in the test, or in another comparison."""
+        comparison = comparison or self.comparison
+        return [group for group in self.protected if comparison and group in comparison.worse_groups]
 
     def to_dict(self) -> dict[str, Any]:
         parts = {name: getattr(self, name) for name in ("before", "after", "comparison", "usage", "estimate")}
@@ -74,6 +79,7 @@ class CompileResult:
         return (
             {name: part and part.to_dict() for name, part in parts.items()}
             | {name: getattr(self, name) for name in plain}
+            | {"protected": list(map(str, self.protected))}
             | {"predictors": [{k: v for k, v in asdict(line).items() if k != "diff"} for line in self.predictors]}
         )
 
@@ -88,6 +94,8 @@ class CompileResult:
                 crashes = f"; {report.errors} crashed: {report.causes.most_common(1)[0][0]}" if report.errors else ""
                 yield label, report.headline() + crashes
         yield "verdict", self.verdict
+        if self.comparison and self.changed:
+            yield from _group_lines(self.comparison)
         if self.selection_score is not None:
             yield (
                 "selection",
@@ -107,6 +115,17 @@ class CompileResult:
         yield from (("note", note) for note in self.notes)
         if self.run_id:
             yield "run", self.run_id
+
+
+def _group_lines(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    if comparison.worse_groups:
+        yield "worse on", comparison.losses()
+    changes = [
+        (str(group), change) for group, change in comparison.groups.items() if group not in comparison.worse_groups
+    ]
+    if changes:
+        least_gain_first = sorted(changes, key=lambda pair: pair[1].after - pair[1].before)
+        yield "no worse on", wording.first_of(least_gain_first, MOST_GROUPS_SHOWN, "which gained no less")
 
 
 def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[PredictorLine]:

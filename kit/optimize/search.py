@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from statistics import fmean
 from typing import Any
 
 import dspy
@@ -13,12 +14,13 @@ from kit.bridge.outcome import Outcome
 from kit.errors import Halt, KitError
 from kit.evaluation.metric import PASS_MARK
 from kit.evaluation.program import GraphProgram
-from kit.evaluation.runner import task_lm
+from kit.evaluation.runner import Runner, task_lm
 from kit.models.budget import BudgetExceeded
 from kit.models.replay import replayable
 from kit.models.retries import supervised
 from kit.optimize import optimizers
 from kit.optimize.budget_reserve import BudgetReserve
+from kit.optimize.protection import GroupGuard, Grouping, Scored
 from kit.optimize.race import Race
 from kit.optimize.scoreboard import Scoreboard
 from kit.optimize.splits import Splits
@@ -33,6 +35,7 @@ class Search:
         is_race = isinstance(optimizer, str) and optimizer.lower() == "race"
         watched = settings if is_race else dataclasses.replace(settings, metric=self.scoreboard.watched)
         self.optimizer = optimizers.build(optimizer, watched)
+        self.grouping = Grouping()
         self.selection_score: float | None = None
         self.stopped: str | None = None
         self.notes: list[str] = []
@@ -52,7 +55,33 @@ class Search:
             if self.stopped or not catalog.late:
                 break
         self._take_notes(reserve)
-        return tuned
+        return self._guarded(student, tuned, splits, reserve)
+
+    def _guarded(
+        self, student: GraphProgram, tuned: GraphProgram, splits: Splits, reserve: BudgetReserve
+    ) -> GraphProgram:
+        """Race's winner is checked on every group. Another optimizer's stands, unless a group is protected."""
+        finalists = [Scored.of(*each) for each in getattr(self.optimizer, "finalists", ())]
+        is_changed = tuned.binding().tunings != student.binding().tunings
+        if not is_changed or not (self.grouping.protected or (finalists and self.grouping.columns)):
+            return tuned
+        uncompiled, winner, *others = finalists or (Scored(student.deepcopy()), Scored(tuned))
+        guard = GroupGuard(uncompiled, splits.val, self.grouping, Runner(self.settings.metric, self.settings.workers))
+        try:
+            with supervised(), context.using(row_gate=reserve.gate):
+                chosen = guard.choose(winner, others)
+        except Halt as halt:
+            if not isinstance(halt.error, BudgetExceeded):
+                raise
+            self.stopped = self.stopped or str(halt.error)
+            chosen = uncompiled if self.grouping.protected else winner
+            ending = ", so nothing was changed" if self.grouping.protected else ""
+            guard.notes.append(f"The budget ran out before the winner was checked on each group{ending}.")
+        self.notes += guard.notes
+        if chosen is winner:
+            return tuned
+        self.selection_score = fmean(chosen.scores.values()) if chosen.scores else None
+        return chosen.program
 
     def _once(self, student: GraphProgram, splits: Splits, reserve: BudgetReserve) -> GraphProgram:
         try:

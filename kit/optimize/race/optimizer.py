@@ -11,6 +11,7 @@ from dspy.teleprompt import Teleprompter
 
 from kit.bridge.program import RunOptions
 from kit.errors import Halt, KitError, halts_as_errors
+from kit.evaluation.rows import Row
 from kit.evaluation.runner import Runner, task_lm
 from kit.models.budget import BudgetExceeded
 from kit.models.retries import supervised
@@ -32,6 +33,7 @@ MOST_PASSES = 4.3  # but never past so many passes over them.
 SMALL_RACE = 100  # With fewer runs than this, the first candidates would be judged on one batch,
 MOST_PASSES_OF_FEW = 8.5  # so a few rows may be passed over more often.
 FEWEST_ROWS = 40
+FINALISTS = 8
 WITH_INSTRUCTIONS = 1.25
 
 
@@ -71,6 +73,7 @@ class Race(Teleprompter):
         self.teacher_lm, self.reflection_lm, self.rows = teacher_lm, reflection_lm, rows
         self.options = RunOptions(**options)
         self.history = History()
+        self.finalists: list[tuple[dspy.Module, list[Row]]] = []  # The uncompiled program, the winner, the next best.
         self.selection_score: float | None = None
         self.notes: list[str] = []
         self.stopped: BudgetExceeded | None = None
@@ -94,6 +97,7 @@ class Race(Teleprompter):
     ) -> dspy.Module:
         """A tuned copy of `student`. When a `Budget` runs out, the best so far."""
         self.history, self.selection_score, self.notes, self.stopped = History(), None, [], None
+        self.finalists = []
         if not isinstance(student, dspy.Module) or not student.named_predictors():
             raise KitError("Race needs a dspy.Module that has a predictor. To tune a graph, call kit.compile.")
         rng = random.Random(self.seed)
@@ -149,6 +153,9 @@ class Race(Teleprompter):
         if winner is selection.candidates[0]:
             self.notes += _why_unchanged(selection.candidates)
         self.history, self.selection_score = History.of(selection.candidates, winner), winner.score
+        ranked = sorted(zip(self.history, selection.candidates, strict=True), key=lambda pair: -pair[0].estimate)
+        finalists = dict.fromkeys([selection.candidates[0], winner, *(candidate for _, candidate in ranked)])
+        self.finalists = [(with_prompts(student, each.prompts), each.rows) for each in list(finalists)[:FINALISTS]]
         return with_prompts(student, winner.prompts)
 
     def _kept_apart(
