@@ -6,7 +6,7 @@ from dspy import lm15
 from langgraph.graph import START, StateGraph
 
 import kit
-from kit.testing import scripted_chat_model, scripted_lm
+from kit.testing import scripted_lm
 from tests.shapes import State, chain, exact, learner, learner_lm, rows, two_steps
 
 SPLITS = {"train": rows(12), "val": rows(9, 100), "test": rows(24, 200)}
@@ -177,13 +177,11 @@ def test_a_plain_module_compiles_too(lm):
     assert result.after.score == 1 and result.program(question="new").answer == "NEW"
 
 
-def test_a_node_that_calls_a_model_without_dspy_is_named(lm):
-    chat = scripted_chat_model("Hello.")
-    graph = chain(
-        ("a", kit.node(dspy.Predict("question -> answer"))), ("greet", lambda state: chat.invoke("Hi") and {})
-    )
+def test_a_node_that_calls_a_model_directly_is_named(lm):
+    greeter = scripted_lm("Hello.")
+    graph = chain(("a", kit.node(dspy.Predict("question -> answer"))), ("greet", lambda state: greeter("Hi") and {}))
     result = kit.compile(graph, exact, train=rows(4), optimizer="labeled")
-    assert result.notes == ["The model calls of greet go through no DSPy predictor, so they were not tuned."]
+    assert result.notes == ["The model calls of greet go through no predictor or chat model, so they were not tuned."]
 
 
 def test_a_budget_block_around_a_compile_also_holds_back_the_test(lm):
