@@ -62,8 +62,8 @@ def apply(state: Any) -> dict[str, Any]:
     return result or {"status": result["error"], "problem": result["message"]}
 
 
-def build(checkpointer: Any = None) -> CompiledStateGraph:
-    builder = StateGraph(State).add_node(search).add_node(read).add_node(check).add_node(apply)
+def build(checkpointer: Any = None, apply: Any = apply) -> CompiledStateGraph:
+    builder = StateGraph(State).add_node(search).add_node(read).add_node(check).add_node("apply", apply)
     builder.add_node("choose", guarded(kit.node(FileChooser()))).add_node("propose", guarded(kit.node(editor())))
     for node, following in [("search", "choose"), ("choose", "read"), ("read", "propose"), ("propose", "check")]:
         builder.add_conditional_edges(node, proceed, {"next": following, "exit": END})

@@ -52,12 +52,18 @@ class Workspace:
 
     def search(self, query: str, results: int = 3) -> dict[str, str]:
         """The lines that match best, as `path: line`, each with its path."""
-        lines: dict[str, str] = {}
-        for path in self._paths():
-            with suppress(Refused):
-                lines |= {f"{path}: {line.strip()}": path for line in self.read(path).text.splitlines() if line.strip()}
+        files = self.files().items()
+        lines = {f"{path}: {line.strip()}": path for path, text in files for line in text.splitlines() if line.strip()}
         found = Search(lambda: {line: line for line in lines}, results)(query) if lines else []
         return {line: lines[line] for line in found}
+
+    def files(self) -> dict[str, str]:
+        """The text of every file that can be read."""
+        texts = {}
+        for path in self._paths():
+            with suppress(Refused):
+                texts[path] = self.read(path).text
+        return texts
 
     def read(self, path: str) -> File:
         try:
