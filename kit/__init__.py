@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from kit.errors import KitError as KitError
     from kit.evaluation import graders as graders
     from kit.evaluation.comparison import compare as compare
+    from kit.evaluation.conversations.users import simulated_user as simulated_user
     from kit.evaluation.data import examples as examples
     from kit.evaluation.evaluate import aevaluate as aevaluate
     from kit.evaluation.evaluate import evaluate as evaluate
@@ -45,6 +46,7 @@ _HOMES = {
     "lm": "kit.models.factory",
     "load": "kit.evaluation.program",
     "node": "kit.bridge.nodes",
+    "simulated_user": "kit.evaluation.conversations.users",
     "tool": "kit.runtime.tools",
     "track": "kit.tracking",
 }

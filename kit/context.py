@@ -29,6 +29,7 @@ class RunningRow:
     allow_effects: bool = False
     graph: Any = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    on_tool_result: Callable[[str, Any, Any], None] | None = None  # Told of each `kit.tool`'s name, args and result.
     offered_tools: set[str] = field(default_factory=set)
     requests: Counter[str] = field(default_factory=Counter)  # How often it has made each request.
     waited: float = 0.0  # Seconds spent in a queue for a model, which do not count towards its timeout.
@@ -55,6 +56,7 @@ class Context:
     lm: Any = None  # The model that answers at every call site.
     attempt: Any = None  # What the model calls of one try at a row, or at grading it, have met.
     sending: Any = None  # The request that is being sent.
+    node: str | None = None  # What calls are counted under, if not the running node.
 
     supervision: Supervision | None = None
     cancelled: threading.Event | None = None

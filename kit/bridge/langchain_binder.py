@@ -142,7 +142,7 @@ class ChatSite(CallSite):
         return _Chat
 
     def demo(self, example: Any) -> Demo | None:
-        if self.labelled_demo and _is_row(example):
+        if self.labelled_demo and is_row(example):
             example = self.labelled_demo(example) or {}
         if not (example.get("request") and example.get("reply")):
             return None
@@ -197,7 +197,7 @@ class _Chat(dspy.Signature):
     reply: Any = dspy.OutputField(desc="text, structured output or tool calls")
 
 
-def _is_row(example: Any) -> bool:
+def is_row(example: Any) -> bool:
     try:
         return bool(example.inputs().keys()) and not example.get("augmented")
     except AttributeError, ValueError:

@@ -39,6 +39,8 @@ class RunOptions:
     stand_ins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     allow_effects: bool = False
     keep_personal_data: bool = False
+    user: Any = None
+    max_turns: int | None = None
     start: Any = None  # Checkpoints to carry on from, in a replay.
 
     def __post_init__(self) -> None:
@@ -46,6 +48,13 @@ class RunOptions:
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
                 raise KitError(f"`{name}` must be a number above zero, not {value!r}.")
+        if self.max_turns is not None and (type(self.max_turns) is not int or self.max_turns < 1):
+            raise KitError(f"`max_turns` must be a whole number of at least 1, not {self.max_turns!r}.")
+        if isinstance(self.user, dspy.BaseLM) or not (
+            self.user is None or callable(self.user) or isinstance(self.user, str)
+        ):
+            forms = "a column's name, a function of (example, messages) or kit.simulated_user(lm)"
+            raise KitError(f"`user` must be {forms}, not {self.user!r:.80}.")
 
     def updated(self, **options: Any) -> RunOptions:
         """Those that are None stay as they are."""
@@ -207,6 +216,8 @@ class Program(dspy.Module):
     def _stand_in(self, site: CallSite, tuning: Tuning, lm: dspy.BaseLM | None) -> None:
         self.stand_ins[site.name] = site.stand_in(tuning)
         self.stand_ins[site.name].lm = lm
+        if self.options.user is not None:
+            self.stand_ins[site.name].labelled_demo = _no_labelled_demo
         self._tunings[site.name] = self._state(site), tuning  # Not made anew, so that it stays as it was tested.
 
     def adopt(self, saved: SavedProgram, models: Mapping[str, dspy.BaseLM]) -> None:
@@ -222,10 +233,11 @@ class Program(dspy.Module):
 def tuning_of(site: CallSite, stand_in: dspy.Predict, keep_personal_data: bool) -> Tuning:
     """What an optimizer has done to a stand-in, converted and masked before any row runs with it."""
     wording, demos = site.tuned_parts(instructions_of(stand_in.signature)), None
-    if len(stand_in.demos) != len(site.own_demos) or not all(
-        map(_same_demo, stand_in.demos, site.own_demos, strict=True)
-    ):
-        demos = [demo for demo in map(site.demo, stand_in.demos) if demo]
+    given = stand_in.demos
+    if getattr(stand_in, "labelled_demo", None) is _no_labelled_demo:
+        given = [demo for demo in given if demo in site.own_demos or not langchain_binder.is_row(demo)]
+    if len(given) != len(site.own_demos) or not all(map(_same_demo, given, site.own_demos, strict=True)):
+        demos = [demo for demo in map(site.demo, given) if demo]
         demos = demos if demos or site.own_demos else None
     if not keep_personal_data and (wording or demos):
         keep = str(
@@ -236,6 +248,10 @@ def tuning_of(site: CallSite, stand_in: dspy.Predict, keep_personal_data: bool) 
     model = ModelChoice.of(stand_in.lm) if stand_in.lm else None
     settings = plain_settings(stand_in.config, site.name)
     return Tuning(**wording, demos=demos, settings=settings, model=model)
+
+
+def _no_labelled_demo(example: dspy.Example) -> None:
+    """A conversation's label says how it should end, which is no reply to its opening."""
 
 
 def _same_demo(one: Any, other: Any) -> bool:

@@ -85,6 +85,8 @@ def add_data(parser: argparse.ArgumentParser) -> None:
         "--on-interrupt", type=value, metavar="ANSWER", help="the answer to every pause, as JSON or text"
     )
     add_group_by(group)
+    group.add_argument("--user", help="make each row a conversation: COLUMN, simulated[:MODEL] or FILE.py:NAME")
+    group.add_argument("--max-turns", type=count, metavar="N", help="the most turns that the user takes")
     group.add_argument("--keep-personal-data", action="store_true", help="leave addresses, cards and keys in demos")
     add_tools(parser)
 
@@ -117,7 +119,7 @@ def add_temporal(parser: argparse.ArgumentParser, required: bool = False) -> Non
 
 def shared_with_workers(args: argparse.Namespace) -> dict[str, Any]:
     """The options that change a score and that a worker must be given too."""
-    shared = {"--metric": args.metric, "--on-interrupt": args.on_interrupt}
+    shared = {"--metric": args.metric, "--on-interrupt": args.on_interrupt, "--user": args.user}
     return shared | ({"--stand-ins": dict(args.stand_ins)} if args.stand_ins else {})
 
 
@@ -194,13 +196,15 @@ def _apply_tools(args: argparse.Namespace, loaded: Task) -> None:
 
 def _apply_data(args: argparse.Namespace, loaded: Task) -> None:
     from kit.evaluation.data import examples
-    from kit.evaluation.scripts import load_metric
+    from kit.evaluation.scripts import load_metric, load_user
 
     loaded.keep_personal_data = loaded.keep_personal_data or args.keep_personal_data
     if args.group_by is not None:
         loaded.group_by = args.group_by
     if args.metric:
         loaded.metric = load_metric(args.metric)
+    loaded.user = load_user(args.user) if args.user else loaded.user
+    loaded.max_turns = args.max_turns or loaded.max_turns
     if args.on_interrupt is not None:
         loaded.on_interrupt = lambda request: args.on_interrupt
     files = {split: path for split in SPLITS if (path := getattr(args, split))}

@@ -11,6 +11,7 @@ from kit.bridge.langchain_binder import ChatSite
 from kit.bridge.outcome import Outcome
 from kit.bridge.program import Program
 from kit.errors import KitError
+from kit.evaluation.conversations.users import with_user_inputs
 from kit.evaluation.graph_run import Paused
 from kit.evaluation.labelled_demos import Probe, labeller
 from kit.evaluation.pool import as_finished
@@ -36,7 +37,7 @@ def explore(
     """Run the rows, and take on the call sites in the order of their first call. There may be none."""
 
     def visit(numbered: tuple[int, dspy.Example]) -> tuple[int, Outcome]:
-        outcome = run_row(program, inputs_of(numbered[1]))
+        outcome = run_row(program, inputs_of(with_user_inputs(program.options.user, numbered[1])))
         if isinstance(outcome.error, Paused):
             raise outcome.error  # Whatever comes after the pause would stay unseen.
         return numbered[0], outcome
@@ -52,7 +53,7 @@ def explore(
             program.catalog.exploring = False
 
     def prepare(site: Any) -> None:
-        if isinstance(site, ChatSite) and site.samples and probes:
+        if isinstance(site, ChatSite) and site.samples and probes and program.options.user is None:
             site.labelled_demo = labeller(site, probes, metric)
 
     program.take_on((entry.site for _, outcome in probes for entry in outcome.observed), prepare)

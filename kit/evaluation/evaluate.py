@@ -15,6 +15,9 @@ from kit.bridge.inputs import typed_example
 from kit.bridge.outcome import FinalState
 from kit.bridge.program import RunOptions
 from kit.errors import Halt, KitError, halts_as_errors
+from kit.evaluation.conversations.transcript import TRANSCRIPT
+from kit.evaluation.conversations.turns import ENDED_BY
+from kit.evaluation.conversations.users import with_user_inputs
 from kit.evaluation.discovery import escapes
 from kit.evaluation.graders import check_labels
 from kit.evaluation.graders.base import unknown_field
@@ -65,6 +68,7 @@ def evaluate(
     rows = checked_examples(examples, "examples")
     check_counts(trials=trials, workers=workers)
     is_module = isinstance(subject, dspy.Module) and not isinstance(subject, GraphProgram)
+    is_module = is_module and options.get("user") is None
     program = subject if is_module else as_program(subject, on_interrupt=on_interrupt, **options)
     dspy_binder.install()  # A plain module with no model of its own gets `lm` from it.
     rows = typed_examples(program, rows)
@@ -102,9 +106,14 @@ def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.E
 def typed_examples(program: dspy.Module, rows: list[dspy.Example], name: str = "the examples") -> list[dspy.Example]:
     """Text cells as the graph's types, so that a bad one stops the run before any call."""
     subject, typed = program.input_types() if isinstance(program, GraphProgram) else program, []
+    user = program.options.user if isinstance(program, GraphProgram) else None
+    if user is not None and isinstance(subject, dspy.Module):
+        raise KitError("A DSPy module remembers no earlier turn, so it cannot take `user`. Put it in a graph's node.")
+    users_columns = [user] if isinstance(user, str) and user in program.state_keys else []
     for number, example in enumerate(rows, 1):
         try:
-            typed.append(typed_example(subject, example))
+            row = with_user_inputs(user, example)
+            typed.append(row if users_columns else typed_example(subject, row))
         except KitError as error:
             raise KitError(f"Row {number} of {name}: {error}") from None
     return typed
@@ -119,6 +128,8 @@ def check_counts(**counts: int | None) -> None:
 def check_fields(metric: Metric, program: dspy.Module) -> None:
     """Refuse, before any model call, a grader that reads a key which the graph's state does not declare."""
     keys = program.state_keys if isinstance(program, GraphProgram) else None
+    if keys and program.options.user is not None:
+        keys = [*keys, TRANSCRIPT, ENDED_BY, f"kit_{TRANSCRIPT}", f"kit_{ENDED_BY}"]
     if keys and (field := unknown_field(metric, keys)):
         raise MetricError(
             f"The metric reads {field!r}, but the graph's state has: {', '.join(keys)}. Name one of those."
@@ -156,6 +167,7 @@ def _score(runner: Runner, program: dspy.Module, examples: list[dspy.Example], t
             stopped = Interrupted()
     rows = [_merged(runs[index]) for index in sorted(runs) if len(runs[index]) == trials]
     notes = [*(escapes(program) if isinstance(program, GraphProgram) else ()), *_never_set(runner.metric, rows)]
+    notes += _cut_off(rows)
     judges = sorted({judge for trials in runs.values() for row in trials for judge in row.judges})
     return Report(rows, len(examples), spent.usage, stopped, notes, judges=judges)
 
@@ -188,6 +200,11 @@ def _merged(trials: list[Row]) -> Row:
         parts={name: fmean(row.parts.get(name, 0.0) for row in trials) for name in names},
         trials=trials,
     )
+
+
+def _cut_off(rows: list[Row]) -> list[str]:
+    count = sum((run.prediction or {}).get(ENDED_BY) == "max_turns" for row in rows for run in row.runs)
+    return [f"{count} of the conversations reached `max_turns`, and were graded as they stood."] if count else []
 
 
 def _never_set(metric: Metric | None, rows: list[Row]) -> list[str]:

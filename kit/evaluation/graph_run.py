@@ -21,6 +21,7 @@ from kit.bridge.outcome import FinalState, Outcome
 from kit.bridge.program import Program
 from kit.context import RunningRow
 from kit.errors import Halt, KitError
+from kit.evaluation.conversations.turns import Conversation
 from kit.evaluation.copies import own_copy
 from kit.evaluation.recorder import Recorder
 from kit.private.langgraph.checkpoints import saver_of
@@ -45,7 +46,9 @@ class NeedsEventLoop(Exception):
 class GraphRun:
     def __init__(self, program: Program, inputs: dict[str, Any], row: RunningRow, awaited: bool) -> None:
         self.program, self.graph, self.options, self.inputs = program, program.source, program.options, inputs
-        check_inputs(self.graph, {} if self.options.start else inputs)
+        is_conversation = self.options.user is not None and not self.options.start
+        self._conversation = talk = Conversation(program, inputs, input_keys(self.graph)) if is_conversation else None
+        check_inputs(self.graph, {} if self.options.start else talk.inputs if talk else inputs)
         if self.graph not in _is_async:
             _is_async[self.graph] = needs_event_loop(self.graph)
         self._awaited = awaited or _is_async[self.graph]
@@ -62,17 +65,16 @@ class GraphRun:
 
     def run(self) -> None:
         with self._isolated() as options:
-            if self._awaited:
-                wait_for_users(self._arun(options))
-                return
             for payload in self._payloads():
+                if self._awaited:
+                    wait_for_users(self._astream(payload, options))
+                    continue
                 for mode, chunk in self.graph.stream(payload, **options):
                     self._read(mode, chunk)
 
-    async def _arun(self, options: dict[str, Any]) -> None:
-        for payload in self._payloads():
-            async for mode, chunk in self.graph.astream(payload, **options):
-                self._read(mode, chunk)
+    async def _astream(self, payload: Any, options: dict[str, Any]) -> None:
+        async for mode, chunk in self.graph.astream(payload, **options):
+            self._read(mode, chunk)
 
     def describe(self, outcome: Outcome) -> None:
         """Fill in the final state and the steps, and tell the program what the row has shown of its call sites."""
@@ -82,13 +84,16 @@ class GraphRun:
         recorder.catalog.visited.update(recorder.nodes())
         catalog, observed = recorder.catalog, [entry for entry in recorder.in_order() if entry.site]
         outcome.observed = observed if catalog.exploring else []
+        talk = self._conversation
+        said = {"messages": talk.transcript.messages} if talk else {}  # So that no turn is taken for the prompt's own.
         for entry in observed:
             site: Any = entry.site
             site.rows.add(self._row.key)
             if catalog.exploring or site in catalog.late:
-                site.learn_row(self._row.key, self.inputs, entry.call)
+                site.learn_row(self._row.key, self.inputs | said, entry.call)
         if outcome.error is None:
-            outcome.prediction = FinalState.of(self._final_values(), outcome)
+            values = _state_defaults(self.graph) | _as_values(self._state)
+            outcome.prediction = FinalState.of(talk.added_to(values) if talk else values, outcome)
         elif isinstance(outcome.error, dspy.AdapterParseError) and recorder.unparsed:
             stand_in = stand_ins.get(recorder.unparsed.name)  # GEPA finds the predictor by the error's signature.
             outcome.error.signature = stand_in.signature if stand_in else outcome.error.signature
@@ -98,11 +103,15 @@ class GraphRun:
         given, thread = self.options.context, str(uuid.uuid4())
         self._context = given(own_copy(self.inputs)) if inspect.isroutine(given) else given
         ours: Any = {"configurable": {"thread_id": thread}, "callbacks": [self._recorder]}
+        listeners = dspy.settings.callbacks
+        if self._conversation:
+            ours["callbacks"].append(tools := self._conversation.transcript.tools)
+            listeners, self._row.on_tool_result = [*listeners, tools.for_dspy], tools.add
         config = merge_configs(self.options.config, ours) | {"recursion_limit": self._max_steps}
         if self.options.start:
             own_copy(self.options.start).write_to(saver_of(self.graph, config), thread)
         with (
-            dspy.context(trace=self._dspy_trace, caller_modules=[]),
+            dspy.context(trace=self._dspy_trace, caller_modules=[], callbacks=listeners),
             context.using(binding=ActiveBinding(self._binding, recorder=self._recorder).follow_callers()),
         ):
             parent_run = var_child_runnable_config.set(None)
@@ -121,14 +130,22 @@ class GraphRun:
                 var_child_runnable_config.reset(parent_run)
 
     def _payloads(self) -> Iterator[Any]:
-        """The row's inputs, then the answer to each pause. A replay has no inputs, and may end at a pause."""
-        payload: Any = None if self.options.start else own_copy(self.inputs)
+        """The row's inputs, or each turn of its conversation. A replay has no inputs."""
+        for turn in self._conversation.payloads() if self._conversation else [self.inputs]:
+            yield from self._with_answers(None if self.options.start else own_copy(turn))
+
+    def _with_answers(self, payload: Any) -> Iterator[Any]:
+        """The payload, then the answer to each pause. A replay or a conversation may end at one."""
         for _ in range(self._max_steps):
             self._pauses = None
             yield payload
             if self._pauses is None or (self.options.start and not self.options.on_interrupt):
                 return
-            payload = self._answer(self._pauses)
+            asks_the_user = not self.options.on_interrupt and [type(pause.value) for pause in self._pauses] == [str]
+            if not (self._conversation and asks_the_user):
+                payload = self._answer(self._pauses)
+            elif (payload := self._conversation.answer(self._pauses[0].value)) is None:
+                return
         raise Paused(f"The graph paused {self._max_steps} times in one row. Check what `on_interrupt` answers.")
 
     def _answer(self, pauses: list[Interrupt]) -> Command[Any] | None:
@@ -147,13 +164,16 @@ class GraphRun:
             self._pauses = [*(self._pauses or ()), *chunk["__interrupt__"]]
         elif mode == "values" and not paused:
             self._state = chunk
+            if self._conversation:
+                self._conversation.read_state(_as_values(chunk))
+        elif self._conversation and not paused:
+            self._conversation.read_updates(chunk)
 
-    def _final_values(self) -> dict[str, Any]:
-        state = self._state
-        if dataclasses.is_dataclass(state):
-            state = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
-        values = dict(state) if isinstance(state, Mapping | BaseModel) else {"output": state}
-        return _state_defaults(self.graph) | values
+
+def _as_values(state: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(state):
+        state = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    return dict(state) if isinstance(state, Mapping | BaseModel) else {"output": state}
 
 
 class _Reported(list[Any]):
@@ -175,10 +195,16 @@ def _state_defaults(graph: Pregel) -> dict[str, Any]:
     return {f.name: f.default if f.default_factory is missing else f.default_factory() for f in fields}
 
 
+def input_keys(graph: Pregel) -> list[str] | None:
+    """None for a functional graph, or one whose state is a plain dict."""
+    builder = getattr(graph, "builder", None)
+    keys = list(builder.schemas[builder.input_schema]) if builder else ["__root__"]
+    return None if "__root__" in keys else keys
+
+
 def check_inputs(graph: Pregel, inputs: dict[str, Any]) -> None:
     """LangGraph drops an input that it does not know."""
-    builder = getattr(graph, "builder", None)
-    accepted = builder.schemas[builder.input_schema] if builder else {"__root__"}
-    if "__root__" not in accepted and (unknown := [name for name in inputs if name not in accepted]):
+    accepted = input_keys(graph)
+    if accepted is not None and (unknown := [name for name in inputs if name not in accepted]):
         mend = f"Its state takes: {', '.join(accepted)}. Rename the column, or change `inputs`."
         raise Halt(KitError(f"The graph has no input named {unknown[0]!r}. {mend}"))

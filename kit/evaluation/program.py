@@ -17,7 +17,8 @@ class GraphProgram(Program):
 
     Options: `on_interrupt(request)` answers a pause. `config` and `context` go to every run; `context` may be a
     function of the row's inputs. `max_steps` and `row_timeout` cap a row. `real_tools` may really run, `stand_ins`
-    answer for others, and `allow_effects` lets all run. `keep_personal_data` leaves demos as they are.
+    answer for others, and `allow_effects` lets all run. `keep_personal_data` leaves demos as they are. With `user`,
+    a row is a conversation of at most `max_turns`.
     """
 
     def discover(self, examples: Iterable[dspy.Example], *, workers: int = 8) -> Self:

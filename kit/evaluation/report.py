@@ -154,7 +154,7 @@ class Report:
 
     def export_chats(self, path: str | Path) -> int:
         """Write each model call of the passing runs as a line of chat JSONL, and return how many."""
-        passing = [run for run in self._runs() if run.passed]
+        passing = [run for run in self._runs() if run.worth_learning()]
         if any(run.usage.total.calls and not run.calls for run in passing):
             raise KitError("This report kept no prompts. Evaluate with `keep_calls=True`; the replies are cached.")
         chats = ([*c.messages, {"role": "assistant", "content": c.reply}] for run in passing for c in run.calls)

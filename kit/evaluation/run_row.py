@@ -57,7 +57,8 @@ def _attempt(program: dspy.Module, given: dict[str, Any], options: RunOptions, a
     guard.install()
     guard.check_declarations(options.real_tools, options.stand_ins)
     supervision, is_graph = context.current().supervision, isinstance(program, Program)
-    inputs = _typed(program.input_types() if is_graph else program, given)
+    # A conversation first takes out the inputs that are its user's.
+    inputs = given if options.user else _typed(program.input_types() if is_graph else program, given)
     row = RunningRow(digest(given), options.real_tools, options.stand_ins, options.allow_effects)
     run = GraphRun(program, inputs, row, awaited) if is_graph else _ModuleRun(program, inputs, row)
     outcome = Outcome(program=program, sandbox=Sandbox(program.source if is_graph else None))

@@ -20,6 +20,20 @@ def load_task(target: str) -> Task:
     return Task(graph=found)
 
 
+def load_user(spec: str) -> Any:
+    """From a column's name, `simulated` with an optional `:MODEL`, or `FILE.py:NAME`."""
+    from kit.evaluation.conversations.users import simulated_user
+    from kit.evaluation.metric import default_judge
+
+    kind, _, model = spec.partition(":")
+    if kind == "simulated":
+        if not (lm := model or default_judge()):
+            raise KitError("The task has no model that could play the user. Name one: --user simulated:MODEL.")
+        return simulated_user(lm)
+    path, name = split_target(spec)
+    return defined_in(path, name) if name and path.endswith(".py") else spec
+
+
 def load_metric(spec: str) -> Any:
     """From `GRADER:FIELD[=COLUMN]`, `tool_calls:COLUMN[,ARGS_COLUMN]` or `FILE.py:NAME`."""
     from kit.evaluation import graders

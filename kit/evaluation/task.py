@@ -43,6 +43,8 @@ class Task:
     allow_effects: bool = False
     row_timeout: float | None = None
     keep_personal_data: bool = False
+    user: Any = None
+    max_turns: int | None = None
 
     def split(self, name: str) -> list[dspy.Example] | None:
         source = getattr(self, name)
@@ -56,6 +58,7 @@ class Task:
     def options(self) -> dict[str, Any]:
         """The options of `GraphProgram`. What the task leaves unset does not replace a program's own."""
         always = {name: getattr(self, name) for name in ("on_interrupt", "config", "context", "max_steps")}
+        always |= {"user": self.user, "max_turns": self.max_turns}
         return always | self.tool_options | ({"keep_personal_data": True} if self.keep_personal_data else {})
 
     @property

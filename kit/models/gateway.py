@@ -86,8 +86,9 @@ class Exchange[Result](ABC):
             failures.answered.add(self.model)
         if here.attempt:
             here.attempt.answered[self.model] = len(here.attempt.failures)
+        node = current_node() if here.node is None else here.node
         for call in self.calls(result):
-            _announce(replace(call, node=current_node(), replayed=replayed, seconds=seconds, id=self.id))
+            _announce(replace(call, node=node, replayed=replayed, seconds=seconds, id=self.id))
         return result
 
     @contextmanager

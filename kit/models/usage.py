@@ -7,6 +7,7 @@ from typing import Any
 from kit.errors import KitError
 
 FORMAT_VERSION = 1
+USER_NODE = "(simulated user)"  # Stands for a node, for the calls that play the user of a conversation.
 
 
 @dataclass(frozen=True)

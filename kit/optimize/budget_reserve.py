@@ -12,8 +12,9 @@ from kit.bridge.outcome import Outcome
 from kit.errors import Halt
 from kit.evaluation.rows import cause_of
 from kit.models.budget import BudgetExceeded
+from kit.models.meter import meter
 from kit.models.retries import describe
-from kit.models.usage import Usage
+from kit.models.usage import USER_NODE, Usage
 
 MARGIN = 1.15
 RECENT_ROWS = 20
@@ -37,8 +38,9 @@ class BudgetReserve:
         self._admit()
         started, usage = time.perf_counter(), Usage()
         try:
-            outcome = run_row()
-            usage = outcome.usage or usage
+            with meter() as spent:
+                outcome = run_row()
+            usage = (outcome.usage or usage) + spent.usage.by_node.get(USER_NODE, Usage())
         finally:
             amounts = {name: getattr(usage.total, name) for name in ("calls", "tokens", "dollars")}
             self._learn(amounts | {"seconds": (time.perf_counter() - started) / self._workers})

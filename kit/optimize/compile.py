@@ -27,7 +27,7 @@ from kit.models.budget import Budget
 from kit.models.factory import suggested_workers
 from kit.models.meter import meter
 from kit.models.retries import ModelUnavailable
-from kit.models.usage import Usage
+from kit.models.usage import USER_NODE, Usage
 from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate
 from kit.optimize.log_compile import log_compile
@@ -178,7 +178,7 @@ def _blind_spots(program: GraphProgram, usage: Usage) -> list[str]:
     catalog, notes = program.catalog, escapes(program)
     if unseen := [node for node in program.nodes if node not in catalog.visited and "__" not in node]:
         notes.append(f"No row reached {', '.join(unseen)}; any predictor there keeps its own prompt.")
-    tunable = {"", *(site.node for site in (*catalog.sites, *catalog.late))}
+    tunable = {"", USER_NODE, *(site.node for site in (*catalog.sites, *catalog.late))}
     if direct := sorted(usage.by_node.keys() - tunable):
         notes.append(
             f"The model calls of {', '.join(direct)} go through no predictor or chat model, so they were not tuned."

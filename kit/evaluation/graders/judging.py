@@ -12,6 +12,7 @@ import dspy
 from dspy.utils.exceptions import AdapterParseError
 
 from kit.errors import halts_as_errors
+from kit.evaluation.conversations.transcript import ROW, TRANSCRIPT, as_text, transcript_of
 from kit.evaluation.graders.base import Grader
 from kit.evaluation.graders.fields import MISSING, Expected, label_reader, lookup, output, turns
 from kit.evaluation.graders.matching import truth
@@ -94,16 +95,22 @@ class Judge(Grader):
         return row, row
 
     def _judge(self, example: Any, prediction: Any) -> Grade:
-        material = {
-            "task": "\n".join(f"{name}: {value}" for name, value in example.inputs().items()),
-            "response": str(output(prediction, self.field)),
-        }
-        if self.labels:
-            material["reference"] = str(self.labels[0](example))
+        material = self.material(example, prediction)
         # An optimizer would take a traced call for a step of the program.
         with dspy.context(trace=None, lm=self.lm or dspy.settings.lm):
             verdict = self._ask(material)
         return Grade(float(verdict.passed), feedback=verdict.reason)
+
+    def material(self, example: Any, prediction: Any) -> dict[str, str]:
+        """What the model is shown. Of a conversation, the task holds all that led up to the response."""
+        transcript, given = transcript_of(prediction), example.inputs()
+        is_whole = transcript and self.field.removeprefix("kit_") == TRANSCRIPT
+        response = as_text(transcript) if is_whole else str(output(prediction, self.field))
+        task = [f"{name}: {value}" for name, value in given.items() if name != ROW]
+        if transcript and not is_whole:
+            task.append(f"conversation:\n{as_text(transcript[: -1 if transcript[-1].text == response else None])}")
+        material = {"task": "\n".join(task), "response": response}
+        return material | {"reference": str(self.labels[0](example))} if self.labels else material
 
     def _ask(self, material: dict[str, str]) -> dspy.Prediction:
         """An unreadable reply is cached like any other, so only a fresh sample can get past it."""

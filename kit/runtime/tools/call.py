@@ -70,7 +70,7 @@ class Call:
                 self._cut_off(stop)
                 raise
             result = self._conclude(outcome)
-        return result
+        return self._reported(result)
 
     async def arun(self) -> Any:
         result = self._prepare()
@@ -82,6 +82,11 @@ class Call:
                 self._cut_off(stop)
                 raise
             result = await self._off_loop(self._conclude, outcome)
+        return self._reported(result)
+
+    def _reported(self, result: Any) -> Any:
+        if (row := context.current().row) and row.on_tool_result:
+            row.on_tool_result(self._spec.name, self._given, result)
         return result
 
     def _prepare(self) -> Any:

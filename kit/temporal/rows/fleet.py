@@ -119,7 +119,7 @@ class Fleet:
         same = isinstance(program, GraphProgram) and program.catalog.functions == ours.catalog.functions
         if not same:
             raise Halt(KitError(f"The workers run the graph of {self._script}. Pass `task.graph`, or its program."))
-        for name in ("on_interrupt", "config", "context", "stand_ins"):
+        for name in ("on_interrupt", "config", "context", "stand_ins", "user"):
             theirs, own = (getattr(each.options, name) for each in (program, ours))
             if theirs is not own and not (name == "stand_ins" and theirs.keys() == own.keys()):
                 mend = "Set it in the kit.Task, and pass `**task.options`."

@@ -17,7 +17,7 @@ from kit.evaluation.program import GraphProgram
 from kit.temporal.rows import models
 from kit.values import digest
 
-_OPTIONS = ("max_steps", "row_timeout", "allow_effects")
+_OPTIONS = ("max_steps", "row_timeout", "allow_effects", "max_turns")
 
 
 def setup_of(program: GraphProgram) -> dict[str, Any]:

@@ -37,7 +37,7 @@ SETUPS_KEPT = 64
 def examples_by_key(task: Task) -> dict[str, dspy.Example]:
     """Each row under its hash, and its inputs alone under theirs, which is all that a stock optimizer passes."""
     rows = [row for split in SPLITS for row in task.split(split) or ()]
-    rows += typed_examples(as_program(task.graph), rows)
+    rows += typed_examples(as_program(task.graph, user=task.user), rows)
     return {digest(dict(each.items())): each for row in rows for each in (row.inputs(), row)}
 
 

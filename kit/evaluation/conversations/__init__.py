@@ -1,0 +1,1 @@
+"""Rows that are whole conversations: who plays the user, the turns of one run, and its transcript."""
