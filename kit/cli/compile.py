@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
             previous.measure(lambda: options.program(with_saved, task), lambda old: score(old, "saved"))
 
     def score(subject: Any, label: str, **limits: Any) -> Report:
-        rows = _deciding_rows(splits, args.seed)
+        rows = _deciding_rows(splits, args.seed, program)
         report = kit.evaluate(subject, metric, rows, workers=workers, name=f"compile {name}: {label}", **limits)
         if isinstance(report.stopped, Interrupted):
             raise KeyboardInterrupt
@@ -117,10 +117,12 @@ def run(args: argparse.Namespace) -> int:
     return 1 if decision.failed or not result.complete or (result.stopped and not result.changed) else 0
 
 
-def _deciding_rows(splits: dict[str, Any], seed: int) -> list[Any]:
-    from kit.optimize.splits import hold_out
+def _deciding_rows(splits: dict[str, Any], seed: int, program: Any) -> list[Any]:
+    from kit.optimize.splits import separate
 
-    return splits.get("test") or splits.get("val") or hold_out(splits["train"], seed)[1]
+    if given := splits.get("test") or splits.get("val"):
+        return given
+    return separate(splits["train"], None, None, cut_val=True, seed=seed, program=program).val
 
 
 def _log_model(args: argparse.Namespace, task: Task, program: Path, run_id: str | None) -> str:

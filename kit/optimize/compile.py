@@ -14,7 +14,7 @@ from kit.bridge.tuning import ModelChoice
 from kit.errors import KitError, halts_as_errors
 from kit.evaluation.comparison import compare
 from kit.evaluation.discovery import escapes, explore, nothing_found
-from kit.evaluation.evaluate import Interrupted, check_counts, check_fields, evaluate, typed_examples
+from kit.evaluation.evaluate import Interrupted, check_counts, check_fields, evaluate
 from kit.evaluation.graders import check_labels
 from kit.evaluation.groups import Names
 from kit.evaluation.log_evaluation import repeatable
@@ -80,8 +80,7 @@ def compile(
         models = as_lm(teacher_lm), as_lm(reflection_lm)
         search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, *models, checks))
         needs_val = test is None or bool(protect) or optimizers.uses_val(search.optimizer)
-        splits = separate(train, val, test, cut_val=needs_val, seed=seed)
-        splits = Splits(*(typed_examples(student, rows, split) for split, rows in splits._asdict().items()))
+        splits = separate(train, val, test, cut_val=needs_val, seed=seed, program=student)
         search.grouping = Grouping.of(splits, group_by, protect)
         return _compile(student, splits, search, budget, name, on_estimate)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import dspy
 
 from kit.errors import KitError
-from kit.evaluation.evaluate import checked_examples
+from kit.evaluation.evaluate import checked_examples, typed_examples
 from kit.optimize.labels import interleave, label_fields, tags_of
 from kit.redaction import redact
 from kit.values import digest, plain
@@ -30,13 +30,19 @@ def separate(
     *,
     cut_val: bool,
     seed: int = 0,
+    program: dspy.Module | None = None,
 ) -> Splits:
-    """Refuse splits that share a row. With `cut_val`, a missing val is taken out of train."""
+    """Refuse splits that share a row. With `cut_val`, a missing val is taken out of train.
+
+    The rows are first typed for `program`, since a conversation is told from another by what its user reads.
+    """
     splits = Splits(
         checked_examples(train, "train"),
         [] if val is None else checked_examples(val, "val"),
         [] if test is None else checked_examples(test, "test"),
     )
+    if program is not None:
+        splits = Splits(*(typed_examples(program, rows, name) for name, rows in splits._asdict().items()))
     keyed = {name: {input_key(example): example for example in rows} for name, rows in splits._asdict().items()}
     for one, other in combinations(keyed, 2):
         if shared := [example for key, example in keyed[one].items() if key in keyed[other]]:
