@@ -54,6 +54,10 @@ def listed_price(provider: str, model: str) -> tuple[float, float] | None:
     return None if inputs is None or outputs is None else (inputs * 1e6, outputs * 1e6)
 
 
+def listed_with_vision(provider: str, model: str) -> bool:
+    return bool(model_info(provider, model).get("supports_vision"))
+
+
 def listed_cost(provider: str, model: str, usage: Any, tier: str | None, long_writes: bool) -> float | None:
     """What DSPy would charge for this usage, whose totals include its cached and reasoning tokens."""
     if IS_3_4 and "anthropic" in provider:
