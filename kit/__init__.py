@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from kit.bridge.nodes import node as node
     from kit.errors import KitError as KitError
     from kit.evaluation import graders as graders
+    from kit.evaluation.check import acheck as acheck
+    from kit.evaluation.check import check as check
     from kit.evaluation.comparison import compare as compare
     from kit.evaluation.conversations.users import simulated_user as simulated_user
     from kit.evaluation.data import examples as examples
@@ -34,9 +36,11 @@ _HOMES = {
     "Messages": "kit.runtime.messages",
     "Race": "kit.optimize.race",
     "Task": "kit.evaluation.task",
+    "acheck": "kit.evaluation.check",
     "acompile": "kit.optimize.compile",
     "aevaluate": "kit.evaluation.evaluate",
     "chat_model": "kit.models.factory",
+    "check": "kit.evaluation.check",
     "checkpointer": "kit.runtime.checkpoints",
     "compare": "kit.evaluation.comparison",
     "compile": "kit.optimize.compile",

@@ -127,7 +127,7 @@ class Program(dspy.Module):
 
     def load(self, path: str | Path, models: Iterable[dspy.BaseLM] = ()) -> Self:
         """`models` supplies those that the program names and that a name alone cannot rebuild."""
-        saved, nodes = SavedProgram.read(path), self.catalog.functions
+        saved, nodes = self._read(path), self.catalog.functions
         tuned = [f"{site.source['node']}/" for site in saved.call_sites if site.tuning]
         lost = [node for node in saved.nodes if node not in nodes and any(t.startswith(f"{node}/") for t in tuned)]
         if lost:
@@ -191,6 +191,9 @@ class Program(dspy.Module):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.stand_ins)})"
+
+    def _read(self, path: str | Path) -> SavedProgram:
+        return SavedProgram.read(path)
 
     def _has_other_forward(self) -> bool:
         """GEPA puts one there too, which only watches and is bound to the program that it was put on."""

@@ -93,6 +93,12 @@ class SavedProgram(BaseModel):
         return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:12]
 
 
+def is_in_mlflow(source: object) -> bool:
+    """Whether this names a run or a registered program. A file of the same name comes first."""
+    pattern = r"(runs|models):/.+|[0-9a-f]{6,32}|[^/\\@]+@[\w-]+"
+    return isinstance(source, str) and bool(re.fullmatch(pattern, source)) and not Path(source).is_file()
+
+
 def _in_lines(part: dict[str, Any]) -> dict[str, Any]:
     """A line of instructions on each line of the file, for the sake of diffs."""
     text = part.get("instructions")

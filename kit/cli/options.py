@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from kit.models.budget import Budget
     from kit.temporal import Fleet
 
+PROGRAM_HELP = "a saved program: its file, the id of the run that compiled it, or NAME@ALIAS"
+
 
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -56,10 +58,10 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and progress on standard error")
 
 
-def add_task(parser: argparse.ArgumentParser) -> None:
+def add_task(parser: argparse.ArgumentParser, needs_program: bool = False) -> None:
     """TASK, the model, `--program` and `--json`."""
     parser.add_argument("task", metavar="TASK", help="an eval script that defines `task`, or FILE.py:graph")
-    parser.add_argument("--program", metavar="FILE", help="a saved program whose prompts to use")
+    parser.add_argument("--program", required=needs_program, help=PROGRAM_HELP)
     add_model(parser)
     add_json(parser)
 

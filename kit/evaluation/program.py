@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import dspy
+from langgraph.pregel import Pregel
 
 from kit import context
 from kit.bridge.program import Program
+from kit.bridge.saved import SavedProgram, is_in_mlflow
 from kit.errors import Halt
 
 
@@ -20,6 +22,28 @@ class GraphProgram(Program):
     answer for others, and `allow_effects` lets all run. `keep_personal_data` leaves demos as they are. With `user`,
     a row is a conversation of at most `max_turns`.
     """
+
+    _loaded: tuple[str, str] | None = None  # The fingerprint of what was loaded, and where it came from.
+
+    @property
+    def graph(self) -> Pregel:
+        """The graph with the tunings that the program has now. Its traces say which program that is."""
+        graph = super().graph
+        metadata = (graph.config or {})["metadata"]
+        metadata.pop("kit_program_source", None)
+        if self._loaded and self._loaded[0] == metadata["kit_program"]:
+            metadata["kit_program_source"] = self._loaded[1]
+        return graph
+
+    def _read(self, path: str | Path) -> SavedProgram:
+        if is_in_mlflow(path):
+            from kit.tracking.registry import read_program
+
+            saved, source, _ = read_program(str(path))
+        else:
+            saved, source = super()._read(path), Path(path).name
+        self._loaded = saved.fingerprint(), source
+        return saved
 
     def discover(self, examples: Iterable[dspy.Example], *, workers: int = 8) -> Self:
         """Run the examples, and take on every call site that they or any earlier call reached."""
@@ -60,6 +84,7 @@ class GraphProgram(Program):
 def load(path: str | Path, graph: Any, *, models: Iterable[Any] = (), **options: Any) -> GraphProgram:
     """The program saved at `path`, for `graph`. `options` are those of `GraphProgram`.
 
+    In place of a path, give the id of a compile's MLflow run, or an alias in the model registry ("NAME@ALIAS").
     `models` supplies those that the program names and that a name alone cannot rebuild.
     """
     return GraphProgram(graph, **options).load(path, map(as_lm, models))

@@ -45,6 +45,9 @@ class Task:
     keep_personal_data: bool = False
     user: Any = None
     max_turns: int | None = None
+    min_score: float | None = None  # This and the next two are limits for `kit check`.
+    max_dollars_per_row: float | None = None
+    max_tokens_per_row: float | None = None
 
     def split(self, name: str) -> list[dspy.Example] | None:
         source = getattr(self, name)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kit.evaluation.check import TOLERANCE, check_fractions, is_worse
 from kit.evaluation.comparison import compare
 from kit.evaluation.report import Report
 from kit.redaction import redact
@@ -21,15 +22,16 @@ def assert_score(report: Report, at_least: float) -> None:
         raise AssertionError(redact("\n".join([f"The score is below {at_least:.1%}: {report.headline()}", *failed])))
 
 
-def assert_no_worse(report: Report, than: Report | str | Path, *, tolerance: float | None = None) -> None:
-    """Fail if the verdict against a recorded run is "worse", listing the rows that changed.
+def assert_no_worse(report: Report, than: Report | str | Path, *, tolerance: float | None = TOLERANCE) -> None:
+    """Fail on a drop from a recorded run that is proven, or larger than `tolerance`. Lists the rows that changed.
 
-    With `tolerance`, also fail on any larger drop, even one that noise could explain. Use 0 with a deterministic model.
+    Use 0 with a deterministic model. With None, only a proven drop fails.
     """
     __tracebackhide__ = True
     _assert_complete(report)
+    check_fractions(tolerance=tolerance)
     comparison = compare(than, report)
-    if comparison.verdict == "worse" or (tolerance is not None and comparison.difference < -tolerance - 1e-12):
+    if is_worse(comparison, tolerance):
         raise AssertionError(f"Worse than the recorded run. {comparison}\n{comparison.changes(SHOWN_ROWS)}")
 
 

@@ -1,6 +1,7 @@
 """Runs and traces in MLflow. Until `track()` is called, everything here is a no-op and MLflow is not imported."""
 
 from kit.tracking.model import log_model
+from kit.tracking.promotion import promote, rollback
 from kit.tracking.recorded import read_artifact, read_trace
 from kit.tracking.rows import RowTrace, row_trace
 from kit.tracking.runs import TrackedRun, run
@@ -12,8 +13,10 @@ __all__ = [
     "flush",
     "is_tracking",
     "log_model",
+    "promote",
     "read_artifact",
     "read_trace",
+    "rollback",
     "row_trace",
     "run",
     "track",

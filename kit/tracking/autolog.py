@@ -29,6 +29,7 @@ from kit.tracking.masking import REPLAYED, USAGE
 
 # Else `ainvoke` splits a run into several traces, and a compile turns tracing off in every thread.
 SETTINGS = {"langchain": {"run_tracer_inline": True}, "dspy": {"log_traces_from_compile": True}}
+_PROGRAM_TAGS = {"kit_program": "kit.program", "kit_program_source": "kit.program_source"}
 _MODEL_SPANS = ("CHAT_MODEL", "LLM")
 
 
@@ -59,7 +60,7 @@ class Additions(BaseCallbackHandler):
         self._spans[run_id] = span
         metadata = run.get("metadata") or {}
         if "kit_program" in metadata and metadata.get("langgraph_node") != span.name:
-            mark_trace({"kit.program": str(metadata["kit_program"])})
+            mark_trace({tag: str(metadata[key]) for key, tag in _PROGRAM_TAGS.items() if key in metadata})
         # A graph's span would stay active in its caller, between a stream's chunks and after `ainvoke`.
         if "ls_integration" in metadata and not run.get("parent_run_id"):
             private.make_current(before)

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 DEFAULT_FOLDER = "mlruns"
 DATABASE = "mlflow.db"
@@ -12,6 +12,12 @@ DATABASE = "mlflow.db"
 def sqlite_uri(directory: Path) -> str:
     # No more than a URI needs: MLflow 3.17 makes an empty folder of the quoted name.
     return "sqlite:///" + re.sub(r"[%?#]", lambda found: quote(found[0]), (directory / DATABASE).as_posix())
+
+
+def folder_of(uri: str) -> Path | None:
+    """The reverse, for a store that the kit keeps in a folder."""
+    path = Path(unquote(uri.removeprefix("sqlite:///")))
+    return path.parent if uri == sqlite_uri(path.parent) and path.is_absolute() else None
 
 
 def default_experiment() -> str:

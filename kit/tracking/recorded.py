@@ -1,6 +1,8 @@
 """Reading back what a run recorded. With tracking off, from where `kit.track()` would record, and changing nothing."""
 
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +32,7 @@ class _Found(NamedTuple):
 def read_artifact(run: str, name: str) -> str:
     """The text of an artifact. `run` is a run's name (the latest of that name) or the start of its id."""
     with _clients() as clients, tempfile.TemporaryDirectory() as folder:
-        client, info, _ = _find(run, [found for client in clients for found in _runs(client)])
+        client, info, _ = _by_id(run, clients) or _find(run, [found for client in clients for found in _runs(client)])
         if name not in {file.path for file in client.list_artifacts(info.run_id, name.rpartition("/")[0])}:
             raise KitError(f"The run {info.run_name} ({info.run_id[:8]}) has no {name}. Name a run that recorded it.")
         return Path(client.download_artifacts(info.run_id, name, folder)).read_text(encoding="utf-8")
@@ -49,13 +51,42 @@ def read_trace(trace_id: str) -> Trace:
 
 
 @contextmanager
+def chosen_client(failure: str, create: bool = False) -> Iterator[MlflowClient]:
+    """Of the store that the user chose, with no other in its place when it is down. `failure` starts an error."""
+    folder, uri = _place()
+    if not (uri or create or (folder / DATABASE).exists()):
+        raise KitError(
+            f"{failure}: there is no store in {folder}. Go to the project's folder, or set MLFLOW_TRACKING_URI."
+        )
+    with environment_defaults(MLFLOW_DEFAULTS):
+        from mlflow import MlflowClient, MlflowException
+
+        from kit.tracking.folder import open_folder
+
+        if not uri and (create or os.access(folder, os.W_OK)):
+            open_folder(folder)  # It may have moved.
+        try:
+            yield MlflowClient(uri or sqlite_uri(folder))
+        except (MlflowException, OSError) as error:
+            raise KitError(redact(f"{failure}: {error}")) from None
+
+
+def _place() -> tuple[Path, str | None]:
+    """The local folder, and the URI that the user has given in its place, if any."""
+    if session := current_session():
+        stores = session.stores
+        return stores.directory, stores.given_uri if stores.current() is stores.chosen else stores.current().uri
+    mlflow = sys.modules.get("mlflow")
+    given = mlflow.get_tracking_uri() if mlflow and mlflow.is_tracking_uri_set() else None
+    return Path(DEFAULT_FOLDER).resolve(), given or os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+@contextmanager
 def _clients() -> Iterator[list[MlflowClient]]:
     """One for each store that may hold this project's runs and can be asked now."""
-    stores = session.stores if (session := current_session()) else None
-    folder = stores.directory if stores else Path(DEFAULT_FOLDER).resolve()
-    chosen = os.environ.get("MLFLOW_TRACKING_URI")
-    if stores:
-        (store := stores.current()).resend()
+    folder, chosen = _place()
+    if session := current_session():
+        (store := session.stores.current()).resend()
         chosen = None if store.is_down() else store.uri
     local = sqlite_uri(folder) if (folder / DATABASE).exists() else None
     if not (uris := [uri for uri in dict.fromkeys((chosen, local)) if uri]):
@@ -71,6 +102,16 @@ def _clients() -> Iterator[list[MlflowClient]]:
             yield [MlflowClient(uri) for uri in uris]
         except MlflowException as error:
             raise KitError(redact(f"Cannot read the recorded runs: {error}")) from None
+
+
+def _by_id(run: str, clients: list[MlflowClient]) -> _Found | None:
+    """A whole id needs no search."""
+    from mlflow import MlflowException
+
+    for client in clients if re.fullmatch("[0-9a-f]{32}", run) else ():
+        with suppress(MlflowException):
+            return _Found(client, client.get_run(run).info, True)
+    return None
 
 
 def _runs(client: MlflowClient) -> Iterator[_Found]:

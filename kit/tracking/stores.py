@@ -20,7 +20,7 @@ from mlflow.entities import Experiment
 from kit.errors import KitError
 from kit.redaction import redact
 from kit.tracking.folder import open_folder
-from kit.tracking.location import default_experiment, unsent_folder
+from kit.tracking.location import default_experiment, folder_of, unsent_folder
 from kit.tracking.writes import write
 
 RETRY_AFTER_SECONDS = 60
@@ -122,7 +122,7 @@ class Store:
 
 class Stores:
     def __init__(self, directory: Path, uri: str | None, experiment: str | None) -> None:
-        self.directory = directory
+        self.directory, self.given_uri = directory, uri
         self._name = experiment or default_experiment()
         self._given_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
         self._local: Store | None = None
@@ -135,8 +135,7 @@ class Stores:
         with self._lock:
             if not self._local:
                 uri = open_folder(self.directory)
-                artifacts = (self.directory / uuid.uuid4().hex[:8]).as_uri()
-                self._local = Store(uri, _experiment(MlflowClient(uri), self._name, artifacts), self.directory)
+                self._local = Store(uri, open_experiment(MlflowClient(uri), self._name), self.directory)
             return self._local
 
     def current(self) -> Store:
@@ -150,12 +149,9 @@ class Stores:
         return self._later[place]
 
     def _open(self, uri: str, experiment_id: str | None) -> Store:
-        name = self._name
-        if uri.startswith("databricks") and not name.startswith("/"):  # There, a name is a path in the workspace.
-            name = f"/Shared/{name}"
         try:
             client = MlflowClient(uri)
-            experiment = client.get_experiment(experiment_id) if experiment_id else _experiment(client, name)
+            experiment = client.get_experiment(experiment_id) if experiment_id else open_experiment(client, self._name)
             return Store(uri, experiment, self.directory)
         except KitError:
             raise
@@ -169,7 +165,11 @@ class Stores:
             return self.local()
 
 
-def _experiment(client: MlflowClient, name: str, artifacts: str | None = None) -> Experiment:
+def open_experiment(client: MlflowClient, name: str) -> Experiment:
+    if client.tracking_uri.startswith("databricks") and not name.startswith("/"):  # There, a name is a path.
+        name = f"/Shared/{name}"
+    folder = folder_of(client.tracking_uri)
+    artifacts = folder and (folder / uuid.uuid4().hex[:8]).as_uri()
     if not (experiment := client.get_experiment_by_name(name)):
         try:
             return client.get_experiment(client.create_experiment(name, artifacts))

@@ -181,9 +181,14 @@ def test_the_pytest_gate_prints_the_rows_that_changed():
     with pytest.raises(AssertionError, match=r"(?s)row 7: 1.00 -> 0.00.*before: answer='WORD7'"):
         assert_no_worse(bad, "baseline.json")
     slightly = kit.evaluate(shouting(["word3"]), exact, rows(20))
-    assert_no_worse(slightly, "baseline.json")
-    with pytest.raises(AssertionError, match="row 3"):
-        assert_no_worse(slightly, "baseline.json", tolerance=0)
+    with pytest.raises(AssertionError, match=r"(?s)unclear: -5.0 points.*row 3"):
+        assert_no_worse(slightly, "baseline.json")
+    assert_no_worse(slightly, "baseline.json", tolerance=0.05)
+    assert_no_worse(slightly, "baseline.json", tolerance=None)
+    with pytest.raises(AssertionError, match="worse: -50"):
+        assert_no_worse(bad, "baseline.json", tolerance=0.9)
+    with pytest.raises(kit.KitError, match="For 3 points"):
+        assert_no_worse(bad, "baseline.json", tolerance=3)
 
 
 def test_a_misspelt_field_is_refused_or_named(lm):
