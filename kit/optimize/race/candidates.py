@@ -1,6 +1,7 @@
 """A candidate: one prompt for each predictor, and the scores that it has earned so far."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 import dspy
 
 from kit.errors import KitError
+from kit.evaluation import wording
 from kit.evaluation.rows import Row
 from kit.optimize.race.coverage import Demo
 from kit.values import digest
@@ -32,10 +34,26 @@ class Prompt:
         return sum(demo.size for demo in self.demos)
 
     def __str__(self) -> str:
-        counts = {"worked": self.worked, "labelled": len(self.demos) - self.worked}
-        parts = [f"{count} {kind}" for kind, count in counts.items() if count]
-        parts += ["new instructions"] * bool(self.instructions) + ["own demos dropped"] * self.drops_own_demos
-        return " + ".join(parts) or "unchanged"
+        """In words for the user: it names the candidate in progress bars, traces and plots."""
+        counts = {"passing runs": self.worked, "labels": len(self.demos) - self.worked}
+        parts = [f"{wording.count(count, 'demo')} from {kind}" for kind, count in counts.items() if count]
+        parts += ["new instructions"] * bool(self.instructions) + ["your demos dropped"] * self.drops_own_demos
+        return " + ".join(parts) or "no change"
+
+
+def describe(prompts: Mapping[str, object], changed: str | None = None) -> str:
+    """A candidate's name, from what it does at each call site. The `changed` one is always named, and comes first."""
+    nodes = Counter(name.partition(":")[0] for name in prompts)
+    sites: dict[tuple[bool, str], list[str]] = {}
+    for name, prompt in prompts.items():
+        node = name.partition(":")[0]
+        sites.setdefault((name != changed, str(prompt)), []).append(node if nodes[node] == 1 else name)
+    groups = sorted(sites.items(), key=lambda group: (group[0][0], len(group[1])))
+    (_, commonest), most = groups.pop()
+    if not groups:
+        return commonest
+    named = [f"{', '.join(names)}: {text}" for (_, text), names in groups]
+    return "; ".join([*named, f"{'elsewhere' if most[1:] else most[0]}: {commonest}"])
 
 
 @dataclass(eq=False)

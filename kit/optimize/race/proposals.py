@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from kit.optimize.labels import Tag, interleave
-from kit.optimize.race.candidates import Candidate, Prompt
+from kit.optimize.race.candidates import Candidate, Prompt, describe
 from kit.optimize.race.coverage import Demo
 from kit.optimize.race.demo_pool import DemoPool
 from kit.optimize.race.label_balance import label_shares
@@ -154,8 +154,9 @@ class Proposer:
 
 
 def _changed(prompts: dict[str, Prompt], name: str, prompt: Prompt) -> Candidate:
-    return Candidate(f"{name}: {prompt}" if len(prompts) > 1 else str(prompt), {**prompts, name: prompt})
+    changed = {**prompts, name: prompt}
+    return Candidate(describe(changed, name), changed)
 
 
 def _named(prompts: dict[str, Prompt]) -> Candidate:
-    return Candidate(" / ".join(dict.fromkeys(map(str, prompts.values()))), prompts)
+    return Candidate(describe(prompts), prompts)
