@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
+from typing import Any
 
 import dspy
 
@@ -14,7 +15,8 @@ from kit.redaction import redact
 
 def real_model(name: str) -> dspy.LM:
     """Every reply here is a sentence or two. Without demos, a small local model would write on up to its limit."""
-    return kit.lm(name, max_tokens=48) if name.strip().lower().startswith("local") else kit.lm(name)
+    limit: dict[str, Any] = {"max_tokens": 48} if name.strip().lower().startswith("local") else {}
+    return kit.lm(name, cache=True, **limit)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from kit import tracking
 from kit.models.factory import describe
 from kit.testing import scripted_lm
 
-SMALL = Study(rows=24, searches=1, candidates=5)
+SMALL = Study(rows=24, searches=2, candidates=5)
 
 
 def parser() -> argparse.ArgumentParser:

@@ -20,7 +20,7 @@ ENCYCLOPEDIA = generate(companies=204, seed=1)
 ROWS = kit.examples(ENCYCLOPEDIA.questions, inputs="question")
 TRAIN, VAL, TEST = ROWS[:36], ROWS[36:108], ROWS[108:]
 DEMOS = 4
-SEARCH_ROWS = 12
+SEARCH_ROWS = 6  # The fewer rows choose a winner, the more of its score is luck.
 _SIZES = {"max_bootstrapped_demos": DEMOS, "max_labeled_demos": DEMOS}
 
 

@@ -28,8 +28,7 @@ find = Search(lambda: encyclopedia.passages)
 
 def checks(folder: Path) -> Iterator[Check | Figure]:
     # The version by hand has no second try at a reply that does not parse, so here nobody has.
-    adapter = None if wants_short_prompts() else dspy.XMLAdapter(use_json_adapter_fallback=False)
-    with dspy.context(adapter=adapter), on_the_minis():
+    with on_the_minis(retries=False):
         mini, real = MultiHop(find), kit.GraphProgram(build(find)).discover(ASKED[:1])
         yield from _three_ways("No demos", mini, real)
 
@@ -89,7 +88,7 @@ def _mini_calls(folder: Path) -> Iterator[Work]:
 @contextmanager
 def _real_calls(folder: Path) -> Iterator[Work]:
     predict = dspy.Predict("question -> answer")
-    with dspy.context(lm=scripted_lm("<answer>\nyes\n</answer>", record=False)):
+    with dspy.context(lm=scripted_lm({"answer": "yes"}, record=False)):
         yield lambda steps: [predict(question="?") for _ in range(steps)]
 
 

@@ -24,22 +24,17 @@ def answer(question: str, search: Callable[..., list[str]], ask: Callable[..., s
 
 def ask_in_xml(complete: Callable[..., Any], output: str, inputs: Mapping[str, str], demos: Demos) -> str:
     def tags(values: Mapping[str, str], *names: str) -> str:
-        return "\n\n".join(f"<{name}>\n{values[name]}\n</{name}>" for name in names if name in values)
+        return "\n".join(f"<{name}>{values[name]}</{name}>" for name in names if name in values)
 
-    shape = f"Output format (replace placeholders):\n<{output}>\n{{{output}}}\n</{output}>"
     system = (
-        "Your input fields are:\n1. `context` (str): \n2. `question` (str):\n"
-        f"Your output fields are:\n1. `{output}` (str):\n{shape}\n"
-        f"In adhering to this structure, your objective is: \n        {TASKS[output]}"
+        f"{TASKS[output]}\n\nYou read:\n- context (text)\n- question (text)\n\nYou write:\n- {output} (text)\n\n"
+        "Put each thing that you write between tags with its name, as in <colour>red</colour>."
     )
-    partial = "This is an example of the task, though some input or output fields are not supplied.\n\n"
     turns = []
     for demo in _usable(demos, output):
-        turns += [("" if "context" in demo else partial) + tags(demo, "context", "question"), tags(demo, output)]
-    turns.append(
-        f"{tags(inputs, 'context', 'question')}\n\n{shape}\n\nUse this format for text outputs. "
-        "Put field tags on separate lines. Write string values literally, without XML or JSON escaping."
-    )
+        note = "" if "context" in demo else "(This example leaves some fields out.)\n"
+        turns += [note + tags(demo, "context", "question"), tags(demo, output)]
+    turns.append(tags(inputs, "context", "question"))
     [value] = re.findall(f"<{output}>(.*?)</{output}>", complete(_chat(system, turns)).text, re.DOTALL)
     return value.strip()
 

@@ -1,8 +1,13 @@
 """The simulated model of a run without --lm. It reads only its prompt, and is made to reach every branch."""
 
 import random
+import re
+from collections.abc import Callable
+from itertools import batched
+from typing import Any
 
 from evals.lessons.simulated import Reader
+from evals.versus.mini_format import JSONFormat, TagFormat, from_tags
 from kit.testing import Prompt
 
 TICKETS = [
@@ -23,6 +28,39 @@ _REVIEWS = {
 }
 
 
+class _MiniPrompt(Prompt):
+    """A prompt in the minis' format. `Prompt` reads only DSPy's."""
+
+    @property
+    def output_fields(self) -> list[str]:
+        return re.findall(r"^- (\w+) ", self.messages[0]["content"].partition("You write:")[2], re.MULTILINE)
+
+    @property
+    def inputs(self) -> dict[str, Any]:  # type: ignore[override]
+        return from_tags(self.messages[-1]["content"])
+
+    @property
+    def demos(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [
+            from_tags(user["content"] + said["content"]) for user, said in batched(self.messages[1:-1], 2, strict=True)
+        ]
+
+
+def in_either_format(play: Callable[[Prompt], Any]) -> Callable[[Prompt], Any]:
+    """Lets a script for `scripted_lm` read and answer the minis' format too."""
+
+    def reply(prompt: Prompt) -> Any:
+        system = prompt.messages[0]["content"]
+        for form in TagFormat(), JSONFormat():
+            if system.endswith(form.how_to_reply):
+                said = play(read := _MiniPrompt(prompt.messages, prompt.temperature, prompt.seed))
+                return said if isinstance(said, str) else form.write({name: said[name] for name in read.output_fields})
+        return play(prompt)
+
+    return reply
+
+
+@in_either_format
 def reply(prompt: Prompt) -> dict[str, str] | str:
     given, rng = prompt.inputs, random.Random(prompt.text)
     match prompt.output_fields:

@@ -28,7 +28,7 @@ class Passages(BaseRetriever):
 
 
 def checks(folder: Path) -> Iterator[Check]:
-    with _tracked(folder):
+    with _tracked(folder), on_the_minis():
         real = [_real_trace(question) for question in QUESTIONS]
     tracer = Tracer()
     program = MultiHop(tracer.trace(find, "Passages", "RETRIEVER"), HOPS)

@@ -185,10 +185,11 @@ class Predict(Module):
 class ChainOfThought(Module):
     """A predictor with one more output, which the model writes first."""
 
+    reasoning = Field("reasoning", str, "Work it out here first.")
+
     def __init__(self, signature: Signature | str) -> None:
         plain = Signature.parse(signature) if isinstance(signature, str) else signature
-        reasoning = Field("reasoning", str, "A short plan for solving the task.", alias="plan")
-        self.predict = Predict(replace(plain, outputs=(reasoning, *plain.outputs)))
+        self.predict = Predict(replace(plain, outputs=(self.reasoning, *plain.outputs)))
 
     def forward(self, **inputs: Any) -> Prediction:
         return self.predict(**inputs)

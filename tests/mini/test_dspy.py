@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import zlib
@@ -7,10 +8,12 @@ import dspy
 import pytest
 
 from evals.versus.bridge import mini_signature, on_the_minis
+from evals.versus.simulated import in_either_format
 from kit.mini import modules, optimizers, signatures
 from kit.mini.modules import LM, BestOfN, Example, Module, Predict, Reply, context
 from kit.mini.signatures import ParseError, Signature
 from kit.models.short import ShortAdapter
+from kit.private.dspy.providers import IS_3_4
 from kit.testing import ModelServer, scripted_lm
 
 VALUES = {str: "naïve <b>\ntext", int: 3, float: 0.5, bool: False, Literal["warm", "cold"]: "cold"}
@@ -19,6 +22,11 @@ VALUES = {str: "naïve <b>\ntext", int: 3, float: 0.5, bool: False, Literal["war
 def saying(*texts):
     replies = iter(texts)
     return LM("scripted", lambda messages, **options: Reply(next(replies)))
+
+
+def playing(*replies):
+    script = itertools.cycle(replies)
+    return scripted_lm(in_either_format(lambda prompt: next(script)))
 
 
 def sent(lm):
@@ -38,13 +46,16 @@ def test_random_signatures_send_the_same_bytes_and_read_the_same_values(seed, st
     signature = dspy.Signature(fields, rng.choice([None, "Do it.\n\nWith care."]))
     values = {name: VALUES[kind] for name, kind in kinds.items()} | {"reasoning": "Think."}
     demos = [{name: value for name, value in values.items() if rng.random() < 0.8} for _ in range(4)]
-    kind = rng.choice(["Predict", "ChainOfThought"])
-    reply = {"xml": values, "retry": ["Sorry?", values], "short": json.dumps(values | {"plan": "Think."})}[style]
+    reasoning = dspy.OutputField(desc=modules.ChainOfThought.reasoning.description)
+    reasoning.annotation = str
+    plain = dspy.Predict(signature), Predict(mini_signature(signature))
+    thinking = dspy.ChainOfThought(signature, reasoning), modules.ChainOfThought(mini_signature(signature))
+    replies = {"xml": [values], "retry": ["Sorry?", values], "short": [json.dumps(values)]}[style]
 
     results = []
-    for program in getattr(dspy, kind)(signature), getattr(modules, kind)(mini_signature(signature)):
+    for program in rng.choice([plain, thinking]):
         program.named_predictors()[0][1].demos = demos
-        lm = scripted_lm(reply)
+        lm = playing(*replies)
         with dspy.context(lm=lm, adapter=ShortAdapter() if style == "short" else None), on_the_minis():
             prediction = program(**{name: values[name] for name in inputs})
         results.append((sent(lm), {name: str(value) for name, value in prediction.items()}))
@@ -54,9 +65,9 @@ def test_random_signatures_send_the_same_bytes_and_read_the_same_values(seed, st
 
 def test_a_signature_from_text():
     text = "context, question -> answer, sure: bool"
-    assert Signature.parse(text) == mini_signature(dspy.Signature(text))
+    assert Signature.parse(text, "Say.") == mini_signature(dspy.Signature(text, "Say."))
     assert Signature.parse("a -> b: x | y", "Pick.", b="One.").outputs[0] == signatures.Field(
-        "b", str, "One.", "", ("x", "y")
+        "b", str, "One.", ("x", "y")
     )
 
 
@@ -93,7 +104,7 @@ def test_predictors_are_found_once_wherever_they_are_held():
 def test_best_of_n_is_dspys(threshold, calls, best):
     for library in dspy, modules:
         program = library.BestOfN(library.Predict("q -> n: int"), 4, lambda inputs, out: out.n, threshold)
-        lm, trace = scripted_lm([{"n": n} for n in (1, 2, 3, 0)]), []
+        lm, trace = playing(*({"n": n} for n in (1, 2, 3, 0))), []
         with dspy.context(lm=lm, trace=trace), on_the_minis(), context(trace=trace):
             assert program(q="?").n == best
         assert [prompt.temperature for prompt in lm.prompts] == [1] * calls
@@ -101,25 +112,29 @@ def test_best_of_n_is_dspys(threshold, calls, best):
 
 
 def test_the_mini_talks_to_a_server_by_itself():
-    with ModelServer({"answer": "Paris"}, key="secret") as server:
+    with ModelServer("<answer>Paris</answer>", key="secret") as server:
         with context(lm=(lm := modules.chat_server("small", server.url, "secret"))):
             assert BestOfN(Predict("question -> answer"), 2, lambda *_: 1, 1)(question="Where?").answer == "Paris"
         assert lm.history[0].reply.input_tokens > 0
 
 
 def two_steps(library):
+    parse = dspy.Signature if library is dspy else Signature.parse
+
     class Program(library.Module):
         def __init__(self):
-            self.think, self.finish = library.Predict("question -> hint"), library.Predict("hint -> answer")
+            self.think = library.Predict(parse("question -> hint", "Give a hint."))
+            self.finish = library.Predict(parse("hint -> answer", "Answer."))
 
         def forward(self, question):
-            for _ in range(3):
+            for _ in range(1 if IS_3_4 else 3):  # DSPy 3.4 picks among the calls of a loop by a hash of its own.
                 question = self.think(question=question).hint
             return self.finish(hint=question)
 
     return Program()
 
 
+@in_either_format
 def by_chance(prompt):
     number = zlib.crc32(prompt.text.encode())
     return {"hint": str(number % 97), "answer": "no" if number % (2 if prompt.demos else 5) else "yes"}

@@ -67,7 +67,7 @@ def test_a_model_without_the_habits_shows_only_the_costs(capsys):
     assert [row["verdict"] for row in rows if row["unit"] == "tokens"][:2] == ["seen", "seen"]
 
 
-@pytest.mark.parametrize("option", ["--rows=1", "--searches=7", "--candidates=2", "--reading=1.5"])
+@pytest.mark.parametrize("option", ["--rows=1", "--searches=13", "--candidates=2", "--reading=1.5"])
 def test_a_bad_option_is_named(option):
     with pytest.raises(kit.KitError, match=option.strip("-").partition("=")[0]):
         main([option])
@@ -80,9 +80,6 @@ def test_an_unreadable_reply_scores_zero_and_any_other_error_ends_the_study():
         _ = Study(rows=6).untuned
 
 
-def test_at_the_defaults_every_simulated_effect_points_the_expected_way():
+def test_at_the_defaults_every_simulated_effect_is_seen():
     with dspy.context(lm=scripted_lm(Reader(), record=False)):
-        verdicts = [each.verdict for each in findings(Study())]
-    # The winner's luck is the smallest effect, about the width of its interval on 72 rows.
-    assert verdicts.pop(4) in ("seen", "unclear")
-    assert verdicts == ["seen"] * 9
+        assert [each.verdict for each in findings(Study())] == ["seen"] * 10

@@ -22,7 +22,8 @@ def one_node(node):
 
 def test_unchanged_code_gives_a_tree_with_totals():
     clock = VirtualClock()
-    lm = LM("m", lambda messages: clock.sleep(2) or Reply("<plan>p</plan><answer>a</answer>", 100, 10), price=(1, 10))
+    reply = Reply("<reasoning>r</reasoning><answer>a</answer>", 100, 10)
+    lm = LM("m", lambda messages: clock.sleep(2) or reply, price=(1, 10))
     think, tracer, untraced = ChainOfThought("question -> answer"), Tracer(clock.time), Module.__call__
     graph = one_node(lambda state: think(question=think(**state).answer))
     with context(lm=lm):
