@@ -68,7 +68,7 @@ def test_libraries_are_patched_only_from_the_private_package():
 
 
 def test_only_tracking_imports_mlflow():
-    assert all(found.startswith("kit/tracking/") for found in offenders("kit", ["mlflow"]))
+    assert {found.split("/")[1] for found in offenders("kit", ["mlflow"])} == {"tracking"}
 
 
 def test_private_names_are_imported_only_where_a_test_watches_them():

@@ -34,6 +34,7 @@ def test_a_script_finds_the_package_under_src_and_takes_its_files():
 
 
 def test_a_file_named_like_a_library_replaces_nothing():
+    library = sys.modules["random"]
     write(random="import random\nvalue = random.Random(0).randrange(1)")
     assert defined_in("random.py", "value") == 0
-    assert hasattr(sys.modules["random"], "shuffle")
+    assert sys.modules["random"] is library

@@ -206,10 +206,8 @@ def test_what_never_changes_comes_first():
         model = scripted_chat_model(learner)
         tuned = kit.compile(shape(model), METRIC, train=rows(4), optimizer="labeled").program.graph
         invoke(tuned, "word77")
-        assert all(
-            model.prompts[-1].text.index("word77") > match.start()
-            for match in re.finditer("WORD", model.prompts[-1].text)
-        )
+        sent = model.prompts[-1].text
+        assert sent.rindex("WORD") < sent.index("word77")
 
 
 def test_notes_and_demos_go_only_with_the_tools_that_are_offered():

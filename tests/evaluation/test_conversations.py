@@ -279,4 +279,5 @@ def test_how_a_conversation_ends_is_no_demo_for_its_opening(optimizer):
         [{"question": f"a{n}", "then": f"b{n}", "answer": f"B{n}"} for n in range(6)], inputs="question"
     )
     kit.compile(graph, kit.graders.exact_match(), train=rows, user="then", lm=model, optimizer=optimizer)
+    assert {"a0", "b0"} <= {prompt.inputs["question"] for prompt in model.prompts}
     assert all(demo["answer"] == demo["question"].upper() for prompt in model.prompts for demo in prompt.demos)

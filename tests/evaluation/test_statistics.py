@@ -12,16 +12,16 @@ from kit.evaluation.statistics import mean_interval, paired_interval, pass_all_k
 scores = st.floats(0, 1)
 
 
-@pytest.mark.parametrize(("passes", "rows"), [(1, 5), (5, 20), (29, 30), (150, 400)])
-def test_passes_and_fails_give_the_mid_p_interval(passes, rows):
-    low, high = mean_interval([1] * passes + [0] * (rows - passes))
-    assert binom.sf(passes, rows, low) + binom.pmf(passes, rows, low) / 2 == pytest.approx(0.025, abs=1e-6)
-    assert binom.cdf(passes - 1, rows, high) + binom.pmf(passes, rows, high) / 2 == pytest.approx(0.025, abs=1e-6)
+@pytest.mark.parametrize(
+    ("passes", "rows", "published"),  # The mid-p intervals of Newcombe (1998), Statistics in Medicine 17, 857.
+    [(81, 263, (0.2544, 0.3658)), (15, 148, (0.0601, 0.1581)), (0, 20, (0, 0.1391)), (1, 29, (0.0017, 0.1585))],
+)
+def test_passes_and_fails_give_the_published_interval(passes, rows, published):
+    assert mean_interval([1] * passes + [0] * (rows - passes)) == pytest.approx(published, abs=5e-5)
 
 
 def test_the_interval_stays_open_at_the_ends():
-    assert mean_interval([0] * 20) == pytest.approx((0, 1 - 0.05 ** (1 / 20)))
-    assert mean_interval([1] * 20) == pytest.approx((0.05 ** (1 / 20), 1))
+    assert mean_interval([1] * 20) == pytest.approx((0.8609, 1), abs=5e-5)
     assert mean_interval([]) == (0, 1)
 
 

@@ -99,11 +99,15 @@ def test_a_tree_leaves_a_dead_end_and_can_return_to_it():
         tree.branch(-1)
 
 
-def test_a_month_of_heartbeats_by_hand():
-    beat = Heartbeat(30, prefix_tokens=1000, fresh_tokens=100, output_tokens=10, price=(1, 10))
-    assert beat.monthly_dollars(NO_CACHE) == pytest.approx(1440 * 1200e-6)
-    assert beat.monthly_dollars(SHORT_CACHE) == pytest.approx(1440 * 1450e-6)
-    assert beat.monthly_dollars(LONG_CACHE) == pytest.approx(2200e-6 + 1439 * 300e-6)
+@pytest.mark.parametrize("caching", [NO_CACHE, SHORT_CACHE, LONG_CACHE])
+@pytest.mark.parametrize("minutes", [4, 5, 7, 30, 60, 700])
+def test_a_month_of_heartbeats_costs_what_a_provider_would_bill_call_by_call(minutes, caching):
+    bill, expires = 0, 0
+    for now in range(0, 30 * 24 * 60, minutes):
+        bill += 1000 * (caching.read if now < expires else caching.write) + 100 + 10 * 10
+        expires = now + caching.minutes
+    beat = Heartbeat(minutes, prefix_tokens=1000, fresh_tokens=100, output_tokens=10, price=(1e6, 1e7))
+    assert beat.monthly_dollars(caching) == pytest.approx(bill)
 
 
 @pytest.mark.parametrize(("minutes", "best"), [(4, SHORT_CACHE), (5, LONG_CACHE), (55, LONG_CACHE), (60, NO_CACHE)])

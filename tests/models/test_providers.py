@@ -238,8 +238,8 @@ def test_settings_reach_a_wrapped_chat_model_under_its_own_names(server, provide
 def test_max_tokens_holds_on_a_server_of_your_own(server):
     lm = kit.lm("llama3.2", base_url=server.url, api_key="none", max_tokens=30)
     lm("?"), list(chat_model(lm).stream("?"))
-    for request in server.requests:
-        assert request.body["max_tokens"] == 30 and "max_completion_tokens" not in request.body
+    limits = [(each.body.get("max_tokens"), each.body.get("max_completion_tokens")) for each in server.requests]
+    assert limits == [(30, None)] * 2
 
 
 @pytest.mark.parametrize(

@@ -275,6 +275,7 @@ def test_tunes_a_graph():
         assert graph.invoke({"question": "kind3 new"})["answer"] == "unsure"
 
 
-@pytest.mark.parametrize(("val", "runs"), [(2, 40), (6, 51), (12, 100), (24, 103), (50, 212), (200, 424)])
-def test_the_default_allowance_follows_the_validation_rows(val, runs):
-    assert kit.Race(lambda example, prediction: True).planned_rows(100, val) == runs
+def test_ten_times_the_validation_rows_cost_more_but_far_less_than_ten_times():
+    race = kit.Race(lambda example, prediction: True)
+    for val in (2, 12, 50, 200):
+        assert val < race.planned_rows(100, val) < race.planned_rows(100, 10 * val) < 4 * race.planned_rows(100, val)

@@ -26,7 +26,8 @@ def test_demos_that_only_distract_are_not_chosen_by_luck():
 
 @pytest.mark.parametrize("seed", [13, 16, 21, 22, 24, 29, 37])  # On these, a step without demos ties or leads by luck.
 def test_twelve_rows_do_not_take_the_demos_from_a_step_that_needs_them(seed):
-    assert all(predictor.demos for predictor in simulated(race_tasks.TwoSteps(), seed, 36).predictors())
+    first, second = simulated(race_tasks.TwoSteps(), seed, 36).predictors()
+    assert first.demos and second.demos
 
 
 def test_a_step_that_demos_harm_is_left_without():

@@ -18,8 +18,9 @@ def test_execute_tool_calls_reads_only_the_tools():
 
 
 def test_forward_preprocess_returns_the_adapter_first():
-    adapter, *_ = dspy.Predict("a -> b")._forward_preprocess({"a": "x", "lm": scripted_lm({"b": "y"})})
-    assert isinstance(adapter, dspy.Adapter)
+    with dspy.context(adapter=(chosen := dspy.JSONAdapter())):
+        adapter, *_ = dspy.Predict("a -> b")._forward_preprocess({"a": "x", "lm": scripted_lm({"b": "y"})})
+    assert adapter is chosen
 
 
 def test_parse_function():

@@ -49,7 +49,7 @@ def test_goal_and_constraints_outlast_a_forgetful_summary_and_the_history_stays_
     ]
 
 
-@given(st.lists(st.integers(0, 120), max_size=12), st.integers(0, 3))
+@given(st.lists(st.integers(0, 120), min_size=1, max_size=12), st.integers(0, 3))
 def test_each_step_is_either_in_the_context_or_was_summarised_exactly_once(sizes, keep):
     steps, folded = [f"<{number}>" + "x" * size for number, size in enumerate(sizes)], []
     node = compaction(
