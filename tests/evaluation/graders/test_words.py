@@ -94,7 +94,6 @@ def test_exact_match_drops_what_does_not(one, other):
         ([("user", "Where?"), ("assistant", "Paris")], "Paris", "Where?"),
         (AIMessage([{"type": "text", "text": "Paris"}]), {"role": "assistant", "content": "Paris"}, "text"),
     ],
-    ids=lambda value: str(value)[:16],
 )
 def test_a_typed_answer_equals_its_written_form(grader, answer, right, wrong):
     assert score(grader, right, answer) == 1
