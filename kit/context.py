@@ -53,6 +53,7 @@ class Context:
     meters: tuple[Any, ...] = ()
     budgets: tuple[Any, ...] = ()
     trial: int | None = None  # None where replies are not replayed.
+    needs_seconds: bool = False  # Whether a cached reply is of no use without the time that it took.
     lm: Any = None  # The model that answers at every call site.
     attempt: Any = None  # What the model calls of one try at a row, or at grading it, have met.
     sending: Any = None  # The request that is being sent.

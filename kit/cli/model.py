@@ -16,7 +16,10 @@ def use_model(args: argparse.Namespace, task: Task) -> None:
 
     from kit.models.factory import lm
 
-    settings = {name: given for name in ("base_url", "temperature", "price") if (given := vars(args)[name]) is not None}
+    settings = _settings(args)
+    _set_caps(args)
+    if args.models:
+        task.models = [named_model(args, name) for name in args.models]
     own = task.lm or dspy.settings.lm  # A script that configures DSPy itself has chosen its model.
     model = lm(args.lm or own or "local", **settings)
     dspy.configure(lm=lm(own) if args.lm and own else model)
@@ -26,6 +29,30 @@ def use_model(args: argparse.Namespace, task: Task) -> None:
         context.enter(lm=model)
     elif settings:
         _refuse_chat_models(task, " and ".join(f"--{name.replace('_', '-')}" for name in settings))
+
+
+def named_model(args: argparse.Namespace, name: str) -> Any:
+    """One of several. A server's address is for those that have none, and one price is right for all only if free."""
+    from kit.models.factory import lm
+
+    settings = _settings(args)
+    if name.partition(":")[0] == "local" or "@http" in name:
+        settings.pop("base_url", None)
+    if any(args.price or ()):
+        del settings["price"]
+    return lm(name, **settings)
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: given for name in ("base_url", "temperature", "price") if (given := vars(args)[name]) is not None}
+
+
+def _set_caps(args: argparse.Namespace) -> None:
+    from kit.models.limits import EVERY_MODEL, set_limits
+
+    for name in ("rpm", "tpm"):
+        for model, most in vars(args)[name] or ():
+            set_limits(model.partition("@http")[0] or EVERY_MODEL, **{name: most})
 
 
 def _refuse_chat_models(task: Task, flags: str) -> None:

@@ -54,24 +54,46 @@ def stand_ins(text: str) -> list[tuple[str, Any]]:
     return [(name.strip(), value(answer))]
 
 
+def cap(text: str) -> tuple[str, float]:
+    model, _, number = text.rpartition("=")
+    if not amount(number):
+        raise argparse.ArgumentTypeError(f"{number!r} is not a number above 0")
+    return model.strip(), float(number)
+
+
+class _Lm(argparse.Action):
+    """`lm` is the first, and `lms` all of them. `const` says whether the command takes several."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if args.lm and not self.const:
+            parser.error("--lm takes one model here. `kit eval` compares several, and `kit compile` takes --models.")
+        args.lm, args.lms = args.lm or value, [*vars(args).get("lms", ()), value]
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and progress on standard error")
 
 
-def add_task(parser: argparse.ArgumentParser, needs_program: bool = False) -> None:
+def add_task(parser: argparse.ArgumentParser, needs_program: bool = False, several_lms: bool = False) -> None:
     """TASK, the model, `--program` and `--json`."""
     parser.add_argument("task", metavar="TASK", help="an eval script that defines `task`, or FILE.py:graph")
     parser.add_argument("--program", required=needs_program, help=PROGRAM_HELP)
-    add_model(parser)
+    add_model(parser, several_lms)
     add_json(parser)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, several_lms: bool = False) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--lm", metavar="MODEL", help="local, local:HUB_ID, local:FILE.gguf or PROVIDER/NAME")
+    forms = "local, local:HUB_ID, local:FILE.gguf or PROVIDER/NAME" + "; repeat it to compare models" * several_lms
+    group.add_argument("--lm", action=_Lm, const=several_lms, metavar="MODEL", help=forms)
+    group.add_argument(
+        "--models", type=names, action="extend", metavar="MODEL,...", help="models that a program may give a call site"
+    )
     group.add_argument("--base-url", metavar="URL", help="the address of an OpenAI-compatible server")
     group.add_argument("--temperature", type=amount, metavar="T")
     group.add_argument("--price", type=amount, nargs=2, metavar=("IN", "OUT"), help="dollars per million tokens")
+    for flag, what in (("--rpm", "requests"), ("--tpm", "tokens")):
+        group.add_argument(flag, type=cap, action="append", metavar="[MODEL=]N", help=f"the most {what} a minute")
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
@@ -165,7 +187,7 @@ def program(args: argparse.Namespace, loaded: Task) -> GraphProgram:
     from kit.evaluation.program import as_program
 
     untuned = as_program(loaded.graph, **loaded.options)
-    return untuned.load(args.program) if args.program else untuned
+    return untuned.load(args.program, loaded.offered_models) if args.program else untuned
 
 
 def required(loaded: Task, name: str) -> Any:

@@ -25,10 +25,10 @@ def run(args: argparse.Namespace) -> int:
 
     task = options.task(args)
     graph = options.program(args, task).graph if args.program else task.graph
-    teachers = [kit.lm(args.teacher_lm)] if args.teacher_lm else []
+    others = [*task.offered_models, *([kit.lm(args.teacher_lm)] if args.teacher_lm else [])]
     slots = args.workers or suggested_workers(context.current().lm or dspy.settings.lm)
     shared = options.shared_with_workers(args)
     kit.track()
-    asyncio.run(serve(args.temporal, args.task, task, slots=slots, graph=graph, options=shared, other_models=teachers))
+    asyncio.run(serve(args.temporal, args.task, task, slots=slots, graph=graph, options=shared, other_models=others))
     output.show("Stopped.", {"stopped": True})
     return 0

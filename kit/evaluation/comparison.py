@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from kit.errors import KitError
 from kit.evaluation import wording
+from kit.evaluation.costs import Saving
 from kit.evaluation.graders.matching import same
 from kit.evaluation.groups import Group, Names, group_columns, members
 from kit.evaluation.report import MOST_GROUPS_SHOWN, Report, read_report, unit_of
 from kit.evaluation.rows import Row
-from kit.evaluation.statistics import paired_interval, unit_means
+from kit.evaluation.statistics import paired_interval, rows_to_rule_out, unit_means
 from kit.redaction import redact, redact_value
 from kit.values import plain
 
@@ -48,6 +49,24 @@ class GroupChange(NamedTuple):
         return f"from {self.before:.1%} to {self.after:.1%} on {wording.count(self.rows, 'row')} ({sure})"
 
 
+class Parity(NamedTuple):
+    """Whether a test ruled out a loss of more than `tolerance`. `rows_needed` is for one that could not tell."""
+
+    verdict: Literal["as good", "worse", "unclear"]
+    tolerance: float
+    rows_needed: int | None = None
+
+    def __str__(self) -> str:
+        loss = f"a loss of more than {100 * self.tolerance:g} point{'s' * (self.tolerance != 0.01)}"
+        if self.verdict != "unclear":
+            return (
+                f"as good: the test rules out {loss}" if self.verdict == "as good" else "worse: the test shows a loss"
+            )
+        if self.rows_needed is None:
+            return f"unclear: the test cannot rule out {loss}, and more rows like these would not"
+        return f"unclear: the test cannot rule out {loss}; about {self.rows_needed:,} rows like these would"
+
+
 @dataclass(repr=False)
 class Comparison:
     """`after` less `before`. The verdict is "unclear" unless the 95% interval leaves out zero."""
@@ -60,6 +79,9 @@ class Comparison:
     copies: int = 0
     """Rows that repeat another's inputs. They are averaged with it, and count as one."""
     groups: dict[Group, GroupChange] = field(default_factory=dict)
+    gaps: Sequence[float] = ()
+    """The difference on each distinct row."""
+    saving: Saving | None = None
 
     @property
     def worse_groups(self) -> dict[Group, GroupChange]:
@@ -77,6 +99,16 @@ class Comparison:
         low, high = self.interval
         return "better" if low > 0 else "worse" if high < 0 else "unclear"
 
+    def parity(self, tolerance: float) -> Parity:
+        """A test of non-inferiority: "as good" only if the whole interval lies above `-tolerance`."""
+        if self.interval[0] > -tolerance:
+            return Parity("as good", tolerance)
+        if self.verdict == "worse":
+            return Parity("worse", tolerance)
+        rows = rows_to_rule_out(tolerance, self.gaps)
+        step = 10 ** max(0, len(str(rows)) - 2)  # Two figures, rounded up: it is only an estimate.
+        return Parity("unclear", tolerance, rows and -(-rows // step) * step)
+
     def changes(self, limit: int = 20) -> str:
         """The rows that changed, the largest losses first."""
         more = [f"... and {len(self.changed) - limit} more"] if len(self.changed) > limit else []
@@ -90,19 +122,23 @@ class Comparison:
             for before, after in self.changed
         ]
         summary["groups"] = [group._asdict() | change._asdict() for group, change in self.groups.items()]
+        summary["saving"] = self.saving and self.saving._asdict()
         summary["worse_groups"] = list(map(str, self.worse_groups))
         return summary | {"changed": redact_value(plain(changed))}
 
     def __str__(self) -> str:
         return self.headline() + (f"\n{wording.columns([('worse on', self.losses())])}" if self.worse_groups else "")
 
-    def headline(self) -> str:
+    def points(self) -> str:
         low, high = (100 * bound for bound in self.interval)
+        return f"{100 * self.difference:+.1f} points (95% interval {low:+.1f} to {high:+.1f})"
+
+    def headline(self) -> str:
         gained = sum(after.score > before.score for before, after in self.changed)
         unpaired = f"; {self.unpaired} more are in only one run" if self.unpaired else ""
         distinct = f" ({self.rows - self.copies} distinct)" if self.copies else ""
         return (
-            f"{self.verdict}: {100 * self.difference:+.1f} points (95% interval {low:+.1f} to {high:+.1f}); "
+            f"{self.verdict}: {self.points()}; "
             f"of {self.rows} rows{distinct}, {gained} gained and {len(self.changed) - gained} lost{unpaired}"
         )
 
@@ -141,8 +177,9 @@ def compare(before: Report | str | Path, after: Report | str | Path, *, group_by
         was, now = scores(positions)
         groups[group] = GroupChange(fmean(was), fmean(now), paired_interval(was, now), len(now))
     was, now = scores(range(len(pairs)))
+    gaps = [b - a for a, b in zip(was, now, strict=True)]
     return Comparison(
-        difference=fmean(b - a for a, b in zip(was, now, strict=True)),
+        difference=fmean(gaps),
         interval=paired_interval(was, now),
         rows=len(pairs),
         changed=sorted(
@@ -151,6 +188,8 @@ def compare(before: Report | str | Path, after: Report | str | Path, *, group_by
         unpaired=len(old) + len(new) - 2 * len(pairs),
         copies=len(pairs) - len(now),
         groups=groups,
+        gaps=gaps,
+        saving=Saving.of(pairs, units),
     )
 
 

@@ -90,7 +90,8 @@ def _closed_columns(examples: Sequence[dspy.Example]) -> list[str]:
             continue
         cells = [tuple(_values(example[column])) for example in examples]
         counts = Counter(value for cell in cells for value in cell)
-        if 1 < len(counts) <= MOST_LABELS and recur(counts):
+        is_record = any(value.startswith("{") for value in counts)  # Such as a tool's arguments.
+        if 1 < len(counts) <= MOST_LABELS and recur(counts) and not is_record:
             numbers: dict[tuple[str, ...], int] = {}
             partitions.setdefault(tuple(numbers.setdefault(cell, len(numbers)) for cell in cells), column)
     return list(partitions.values())[:MOST_COLUMNS]

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import dspy
+from langchain_core.runnables import Runnable
 from langgraph.pregel import Pregel
 
 from kit import context
 from kit.bridge.program import Program
 from kit.bridge.saved import SavedProgram, is_in_mlflow
-from kit.errors import Halt
+from kit.errors import Halt, KitError
 
 
 class GraphProgram(Program):
@@ -87,7 +88,7 @@ def load(path: str | Path, graph: Any, *, models: Iterable[Any] = (), **options:
     In place of a path, give the id of a compile's MLflow run, or an alias in the model registry ("NAME@ALIAS").
     `models` supplies those that the program names and that a name alone cannot rebuild.
     """
-    return GraphProgram(graph, **options).load(path, map(as_lm, models))
+    return GraphProgram(graph, **options).load(path, as_lms(models))
 
 
 def as_program(subject: Any, **options: Any) -> GraphProgram:
@@ -102,6 +103,12 @@ def as_lm(model: Any) -> Any:
     from kit.models.factory import lm
 
     return lm(model)
+
+
+def as_lms(models: Iterable[Any] | None) -> list[dspy.BaseLM]:
+    if isinstance(models, str | dspy.BaseLM | Runnable):
+        raise KitError("`models` takes a list. Write `models=[model]` for one.")
+    return [as_lm(model) for model in models or ()]
 
 
 @contextmanager

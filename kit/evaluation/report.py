@@ -123,9 +123,7 @@ class Report:
     @property
     def latency(self) -> dict[str, float]:
         """Seconds a run, without the metric."""
-        seconds = [run.seconds for run in self._runs()]
-        cuts = quantiles(seconds * 2 if len(seconds) == 1 else seconds, n=20, method="inclusive") if seconds else None
-        return {"p50": cuts[9], "p95": cuts[18]} if cuts else {}
+        return percentiles([run.seconds for run in self._runs()])
 
     @property
     def per_row(self) -> dict[str, float | None]:
@@ -249,6 +247,11 @@ class Report:
 
     def _by_unit(self, scores: Iterable[float | None]) -> list[float]:
         return unit_means((unit, score) for unit, score in zip(self._units, scores, strict=True) if score is not None)
+
+
+def percentiles(seconds: list[float]) -> dict[str, float]:
+    cuts = quantiles(seconds * 2 if len(seconds) == 1 else seconds, n=20, method="inclusive") if seconds else None
+    return {"p50": cuts[9], "p95": cuts[18]} if cuts else {}
 
 
 def unit_of(row: Row) -> str:

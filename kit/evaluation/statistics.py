@@ -1,11 +1,13 @@
 """95% intervals for scores in [0, 1], with the row as the unit, and the pass@k estimators."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from math import comb, fsum
+from math import ceil, comb, fsum, sqrt
+from statistics import fmean, pvariance, stdev
 
 from kit.errors import KitError
 
 _TAIL = 0.025
+_MOST_ROWS = 10**6
 
 
 def mean_interval(row_scores: Iterable[float]) -> tuple[float, float]:
@@ -20,7 +22,7 @@ def mean_interval(row_scores: Iterable[float]) -> tuple[float, float]:
     if not scores:
         return 0.0, 1.0
     mean = fsum(scores) / len(scores)
-    shapes = [_bootstrap_beta([*scores, unseen]) for unseen in (0.0, 1.0)]
+    shapes = _shapes(len(scores), mean, fsum((score - mean) ** 2 for score in scores) / len(scores))
     return min(mean, _quantile(shapes, _TAIL)), max(mean, _quantile(shapes, 1 - _TAIL))
 
 
@@ -35,6 +37,31 @@ def paired_interval(before: Iterable[float], after: Iterable[float]) -> tuple[fl
         raise KitError(f"A paired comparison needs the same rows on both sides, not {len(old)} and {len(new)}.")
     low, high = mean_interval((1 + b - a) / 2 for a, b in zip(old, new, strict=True))
     return 2 * low - 1, 2 * high - 1
+
+
+def rows_to_rule_out(loss: float, gaps: Sequence[float]) -> int | None:
+    """How many rows with differences like `gaps` would put `paired_interval` above `-loss`. None if no number would."""
+    halves = [(1 + gap) / 2 for gap in gaps]
+    mean, variance, rows = fmean(halves), pvariance(halves), len(gaps)
+    while 2 * _quantile(_shapes(rows, mean, variance), _TAIL) - 1 <= -loss:
+        if (rows := ceil(1.05 * rows)) > _MOST_ROWS:
+            return None
+    return rows
+
+
+def ratio_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
+    """The 95% interval of `sum(after) / sum(before)` for paired amounts, such as costs. None for a single row.
+
+    This is the usual one for a ratio estimator (Cochran, Sampling Techniques, chapter 6), with Student's t.
+    """
+    from scipy.special import stdtrit
+
+    if len(before) < 2:
+        return None
+    ratio = fsum(after) / fsum(before)
+    error = stdev(b - ratio * a for a, b in zip(before, after, strict=True)) / sqrt(len(before)) / fmean(before)
+    margin = float(stdtrit(len(before) - 1, 1 - _TAIL)) * error
+    return max(0.0, ratio - margin), ratio + margin
 
 
 def unit_means(scores: Iterable[tuple[Hashable, float]]) -> list[float]:
@@ -65,11 +92,19 @@ def _checked(row_scores: Iterable[float]) -> list[float]:
     return scores
 
 
-def _bootstrap_beta(scores: Sequence[float]) -> tuple[float, float]:
-    """The Beta shapes with the mean and variance of the Bayesian bootstrap of these scores' mean."""
+def _shapes(rows: int, mean: float, variance: float) -> list[tuple[float, float]]:
+    """The Betas for scores with these moments and one more, at 0 and at 1."""
+    share = 1 / (rows + 1)
+    return [
+        _bootstrap_beta(rows + 1, mean + share * gap, (1 - share) * (variance + share * gap**2))
+        for gap in (0 - mean, 1 - mean)
+    ]
+
+
+def _bootstrap_beta(rows: int, mean: float, spread: float) -> tuple[float, float]:
+    """The Beta shapes with the mean and variance of the Bayesian bootstrap of some scores' mean."""
     # A mean of exactly 0 or 1, or no spread, is a point mass; the bounds make it a very narrow Beta.
-    mean = min(max(fsum(scores) / len(scores), 1e-12), 1 - 1e-12)
-    variance = fsum((score - mean) ** 2 for score in scores) / len(scores) / (len(scores) + 1)
+    mean, variance = min(max(mean, 1e-12), 1 - 1e-12), spread / (rows + 1)
     weight = min(mean * (1 - mean) / max(variance, 1e-30) - 1, 1e9)
     return mean * weight, (1 - mean) * weight
 

@@ -1,9 +1,10 @@
 """What an eval script defines."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from kit import context
 from kit.errors import KitError
 
 if TYPE_CHECKING:
@@ -20,8 +21,9 @@ Split = Iterable["dspy.Example"] | Callable[[], Iterable["dspy.Example"]] | None
 class Task:
     """A graph with its metric and data. A split may be a function, so that a command reads only those it needs.
 
-    `lm`, anything that `kit.lm` takes, becomes DSPy's default. `optimizer` and `protect` are as for `kit.compile`, and
-    `checks` and `group_by` as for `kit.evaluate`. The rest are options of `GraphProgram`.
+    `lm`, anything that `kit.lm` takes, becomes DSPy's default. `optimizer`, `models`, `goal`, `tolerance` and `protect`
+    are as for `kit.compile`, and `checks` and `group_by` as for `kit.evaluate`. The rest are options of
+    `GraphProgram`.
     """
 
     graph: Any
@@ -31,6 +33,9 @@ class Task:
     test: Split = None
     lm: Any = None
     optimizer: Any = "race"
+    models: Sequence[Any] = ()
+    goal: str = "score"
+    tolerance: float | None = None
     checks: Checks | None = None
     group_by: str | Collection[str] | None = None
     protect: str | Collection[str] = ()
@@ -56,6 +61,14 @@ class Task:
         if source is not None:
             setattr(self, name, source := list(source() if callable(source) else source))
         return source
+
+    @property
+    def offered_models(self) -> list[dspy.BaseLM]:
+        """The models that a saved program may name: `models`, then the one that answers at every call site."""
+        from kit.evaluation.program import as_lms
+
+        self.models = as_lms(self.models)
+        return [*self.models, *filter(None, [context.current().lm])]
 
     @property
     def options(self) -> dict[str, Any]:

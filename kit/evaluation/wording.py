@@ -18,9 +18,19 @@ class Estimate(NamedTuple):
 def cost(amounts: Mapping[str, float | None], calls_format: str = ",.1f") -> str:
     calls, tokens, dollars = amounts["calls"], amounts["tokens"], amounts["dollars"]
     counted = "tokens unknown" if tokens is None else f"{tokens:,.0f} tokens"
+    return f"{calls or 0:{calls_format}} calls, {counted}, {amount(dollars, 'dollars')}"
+
+
+def amount(value: float | None, unit: str) -> str:
+    if unit == "seconds":
+        return "unknown" if value is None else f"{value:.3g} s" if value < 100 else f"{value:,.0f} s"
     # One row often costs a small fraction of a cent.
-    price = f"${dollars:.6f}" if dollars and dollars < 0.01 else format_dollars(dollars)
-    return f"{calls or 0:{calls_format}} calls, {counted}, {price}"
+    return f"${value:.6f}" if value and value < 0.01 else format_dollars(value)
+
+
+def table(lines: Sequence[Sequence[Any]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, map(str, line), widths, strict=True)).rstrip() for line in lines)
 
 
 def count(number: int, noun: str) -> str:

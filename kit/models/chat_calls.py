@@ -23,6 +23,7 @@ from kit.models import cache, gateway, replacing, sending
 from kit.models.chat import DspyChatModel
 from kit.models.chat_prices import model_name, model_price, reply_cost
 from kit.models.identity import at_work, fingerprint, identity, is_a_providers
+from kit.models.limits import LIMITS_KEY, Limits
 from kit.models.prices import Price, input_share
 from kit.models.settings import is_sampled
 from kit.models.usage import Call
@@ -54,6 +55,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         super().__init__(model_name(model, **options), server and str(server), str(run.run_id) if run else None)
         self.chat_model = self._original = model
         self.messages, self.options = messages, options
+        self.limits = getattr(getattr(model, "dspy_lm", None), "limits", None) or _limits_in(model.metadata)
         self._own_cache, self._fills_own_cache = _own_cache(model), False
         if here.row:
             here.row.offered_tools.update(tool["name"] for tool in offered_tools(options))
@@ -117,15 +119,19 @@ class ChatExchange(gateway.Exchange[ChatResult]):
     def price(self) -> Price | None:
         return model_price(self.chat_model, self.model)
 
+    def prompt(self) -> Any:
+        return [(message.content, getattr(message, "tool_calls", ())) for message in self.messages], self.options
+
     def recall(self) -> ChatResult | None:
         record = self._entry and self._entry.recall()
-        if record := record or (self.request and cache.get(self.request)):
+        record = record or (self.request and cache.get(self.request))
+        if record and self.took(record[0].get("model_seconds")):
             # A fresh id, or `add_messages` would take the reply for an edit of the original.
             replies = [m.model_copy(update={"id": f"lc_run--{uuid.uuid4()}"}) for m in messages_from_dict(record)]
             for reply in replies:
                 replacing.restore_parsed(reply, self.options)
             return ChatResult(generations=[ChatGeneration(message=reply) for reply in replies])
-        if self._own_cache is None:
+        if self._own_cache is None or not self.took(None):
             return None
         result = calls.look_up(self._own_cache, self._original, self.messages, self.options)
         return None if result and _failed(result) else result
@@ -139,7 +145,7 @@ class ChatExchange(gateway.Exchange[ChatResult]):
         if self._entry:
             self._entry.note(record)
         if self.request:
-            cache.put(self.request, record)
+            cache.put(self.request, [choice | {"model_seconds": self.model_seconds} for choice in record])
 
     def calls(self, result: ChatResult) -> list[Call]:
         if not result.generations:
@@ -168,6 +174,10 @@ def finish_reasons(generation: Any) -> set[str]:
 
 def _failed(result: ChatResult) -> bool:
     return not result.generations or any("error" in finish_reasons(choice) for choice in result.generations)
+
+
+def _limits_in(metadata: dict[str, Any] | None) -> Limits | None:
+    return Limits(**caps) if (caps := (metadata or {}).get(LIMITS_KEY)) else None
 
 
 def _own_cache(model: BaseChatModel) -> BaseCache | None:

@@ -32,7 +32,7 @@ def reply_cost(model: BaseChatModel, name: str, reply: Any) -> float | None:
     """With a listed price, this heeds cache reads and writes, long contexts and service tiers."""
     usage = getattr(reply, "usage_metadata", None) or {}
     inputs, outputs = usage.get("input_tokens"), usage.get("output_tokens")
-    plain_cost = cost(model_price(model, name), inputs, outputs)
+    plain_cost = cost(model_price(model, name), inputs, outputs, token_counts(usage).cache_read_tokens)
     if plain_cost is None or _stated(model, name):
         return plain_cost
     counts, details = token_counts(usage), usage.get("input_token_details", {})

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain, repeat
 from typing import Any
 
 from dspy import lm15
@@ -26,7 +27,7 @@ class DspyExchange(gateway.Exchange[CallResult]):
         self.prepared, self.lm, self.engine = prepared, prepared.lm, engine_of(prepared.lm)
         server = prepared.server() if isinstance(self.engine, str) else None
         super().__init__(self.lm.model, server, calls.ACTIVE_CALL_ID.get())
-        self.retries = self.lm.num_retries
+        self.retries, self.limits = self.lm.num_retries, getattr(self.lm, "limits", None)
         self.answered: list[CallResult] = []
         self._usage: dict[str, Any] = {}
         trial, sample = context.current().trial, None
@@ -50,10 +51,15 @@ class DspyExchange(gateway.Exchange[CallResult]):
     def price(self) -> Price | None:
         return price_of(self.lm)
 
+    def prompt(self) -> Any:
+        return self.prepared.messages, self.prepared.tools
+
     def recall(self) -> CallResult | None:
         assert self.request
         record = cache.get(self.request)
         if not isinstance(record, dict) or record.get("_dspy_format") != calls.CACHE_FORMAT:
+            return None
+        if not self.took(record.get("model_seconds")):
             return None
         result, self._usage = CallResult.load(record), record["usage"]
         if context.current().row:  # A node that reads its usage must see the same, sent or replayed.
@@ -62,7 +68,7 @@ class DspyExchange(gateway.Exchange[CallResult]):
 
     def remember(self, result: CallResult) -> None:
         assert self.request
-        cache.put(self.request, result.dump())
+        cache.put(self.request, result.dump() | {"model_seconds": self.model_seconds})
 
     def calls(self, result: CallResult) -> list[Call]:
         usage = result.usage or self._usage
@@ -74,9 +80,10 @@ class DspyExchange(gateway.Exchange[CallResult]):
             shares = [(response.provider_data or {}).get("dollars") for response in result.responses]
             total = None if None in shares else sum(shares)
         price, messages, made = stated_price_of(self.lm), self.prepared.messages, []
+        cached = chain((response.usage.cache_read_tokens for response in result.responses), repeat(0))
         for (inputs, outputs), output in zip(counts, result.outputs, strict=False):
             output = output if isinstance(output, dict) else {"text": output}
-            dollars = cost(price, inputs, outputs) if price else total and total / len(counts)
+            dollars = cost(price, inputs, outputs, next(cached)) if price else total and total / len(counts)
             made.append(
                 Call(
                     self.model,

@@ -12,6 +12,7 @@ from kit.models.failures import ModelSetupError
 from kit.models.hooks import install
 from kit.models.hosted import hosted_lm
 from kit.models.langchain import langchain_lm
+from kit.models.limits import NO_LIMITS, Limits
 from kit.models.local.engine import local_lm
 from kit.models.prices import Price, checked_price
 from kit.models.replacing import as_chat_model
@@ -22,12 +23,20 @@ _HOSTED_WORKERS = 8
 _SERVER_SETTINGS = {"base_url", "api_base"}
 
 
-def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None, **settings: Any) -> dspy.LM:
+def lm(
+    model: Any = "local",
+    *,
+    price: Price | None = None,
+    rpm: float | None = None,
+    tpm: float | None = None,
+    adapter: Any = None,
+    **settings: Any,
+) -> dspy.LM:
     """A model from "local", "local:HUB_ID or FILE.gguf", a DSPy model name or a LangChain chat model.
 
-    `price` is dollars per million input and output tokens. `adapter` formats this model's prompts, unless one is set
-    in DSPy's settings. Other settings go to `dspy.LM`. Replies are replayed only in evaluations, compiles and replays,
-    unless `cache` is True or False.
+    `price` is dollars per million input, output and optionally cached input tokens. `rpm` and `tpm` cap its requests
+    and tokens a minute. `adapter` formats this model's prompts, unless one is set in DSPy's settings. Other settings go
+    to `dspy.LM`. Replies are replayed only in evaluations, compiles and replays, unless `cache` is True or False.
     """
     install()
     try:
@@ -36,6 +45,8 @@ def lm(model: Any = "local", *, price: Price | None = None, adapter: Any = None,
         raise ModelSetupError(redact(str(error))) from None
     if price is not None:
         made.price = checked_price(price)
+    if (limits := Limits(rpm, tpm)) != NO_LIMITS:
+        made.limits = limits | getattr(made, "limits", NO_LIMITS)
     if adapter is not None:
         made.kit_adapter = adapter
     return made

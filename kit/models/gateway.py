@@ -16,6 +16,7 @@ from typing import Any
 from kit import context
 from kit.errors import Halt
 from kit.models import cache, failures, waiting
+from kit.models.limits import Limits
 from kit.models.prices import Price
 from kit.models.usage import Call
 from kit.private.langgraph.node_path import current_node
@@ -53,10 +54,18 @@ class Exchange[Result](ABC):
         self.retries = 0
         self.request: dict[str, Any] | None = None  # None when the reply is not to be cached
         self.key: str | None = None
-        self._started = time.perf_counter()
+        self.limits: Limits | None = None  # The model object's own.
+        self.settle: Callable[[int, int], None] | None = None  # Tells its cap the tokens that were used.
+        self.model_seconds: float | None = None
+        self._stored_seconds: float | None = None
+        self._started = self.sent_at = time.perf_counter()
 
     @abstractmethod
     def price(self) -> Price | None: ...
+
+    @abstractmethod
+    def prompt(self) -> Any:
+        """All that the model will read, in any form whose text is about as long."""
 
     @abstractmethod
     def recall(self) -> Result | None: ...
@@ -80,15 +89,27 @@ class Exchange[Result](ABC):
         self.request, self.key = request if key else None, key
         return sample
 
+    def took(self, seconds: float | None) -> bool:
+        """Take the time that was stored with a reply, and say whether that reply will do."""
+        self._stored_seconds = seconds
+        return seconds is not None or not context.current().needs_seconds
+
     def count(self, result: Result, *, replayed: bool = False) -> Result:
         seconds, here = time.perf_counter() - self._started, context.current()
-        if not replayed:
+        if replayed:
+            self.model_seconds = self._stored_seconds
+        else:
             failures.answered.add(self.model)
+            self.model_seconds = self.model_seconds or time.perf_counter() - self.sent_at
         if here.attempt:
             here.attempt.answered[self.model] = len(here.attempt.failures)
         node = current_node() if here.node is None else here.node
-        for call in self.calls(result):
-            _announce(replace(call, node=node, replayed=replayed, seconds=seconds, id=self.id))
+        calls = self.calls(result)
+        if self.settle and calls and all(call.input_tokens is not None for call in calls):
+            self.settle(sum(call.input_tokens or 0 for call in calls), sum(call.output_tokens or 0 for call in calls))
+        for call in calls:
+            call = replace(call, seconds=seconds, model_seconds=self.model_seconds and self.model_seconds / len(calls))
+            _announce(replace(call, node=node, replayed=replayed, id=self.id, key=self.key))
         return result
 
     @contextmanager
@@ -109,6 +130,17 @@ class Exchange[Result](ABC):
 def being_sent() -> Exchange[Any] | None:
     """A model that wraps another is one call: the outer one is counted and the inner one passes straight through."""
     return context.current().sending
+
+
+def work_reporter() -> Callable[[float], None]:
+    """For a model that knows its time better than a clock around the request does. Any thread may call it."""
+    exchange = being_sent()
+
+    def report(seconds: float) -> None:
+        if exchange:
+            exchange.model_seconds = (exchange.model_seconds or 0) + seconds
+
+    return report
 
 
 def admit(budgets: Sequence[Any], model: str, find_price: Callable[[], Price | None]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 # The gap's factor at a refusal, and the share that each reply in a row takes off. Where a refusal costs a whole
 # second, the limit is approached more slowly.
-_QUICKLY, _SLOWLY = (1.3, 0.002), (1.18, 0.0003)
+_QUICKLY, _SLOWLY = (1.3, 0.002), (1.3, 0.00005)
 _MOST_NARROWING = 0.06
 _FIRST_GAP, _WIDEST_GAP = 0.02, 2.0
 _CATCH_UP = 0.002  # A sleeper wakes late.
@@ -27,7 +27,7 @@ class Pace:
     _next_turn: float = 0.0
     _steps: tuple[float, float] = _QUICKLY
     _streak: int = 0  # replies in a row, or refusals if negative
-    _recent: deque[float] = field(default_factory=lambda: deque(maxlen=32))
+    _recent: deque[float] = field(default_factory=lambda: deque(maxlen=64))
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def take_turn(self, now: float) -> float:
@@ -47,7 +47,7 @@ class Pace:
             self.replies, self.refused_since = self.replies + 1, None
             self._streak = max(0, self._streak) + 1
             self._recent.append(now)
-            self.gap *= 1 - min(_MOST_NARROWING, self._steps[1] * self._streak + 0.03 * self.gap)
+            self.gap *= 1 - min(_MOST_NARROWING, self._steps[1] * self._streak + 0.003 * self.gap)
 
     def note_refusal(self, now: float, retry_after: float | None) -> None:
         with self._lock:

@@ -17,6 +17,7 @@ from kit import context
 from kit.models.chat import DspyChatModel, json_format
 from kit.models.chat_prices import PRICE_KEY
 from kit.models.langchain import ChatEngine
+from kit.models.limits import LIMITS_KEY
 from kit.private.chat_models import offered_tools
 from kit.private.dspy.providers import engine_of
 from kit.private.langchain.calls import standard_params
@@ -37,8 +38,12 @@ def _chat_model_of(lm: dspy.BaseLM, always_replays: bool = False) -> tuple[BaseC
         return DspyChatModel(dspy_lm=lm, always_replays=always_replays, cache=False if lm.cache is False else None), {}
     model, bound = engine.configured(lm.kwargs)
     changes: dict[str, Any] = {"cache": False} if lm.cache is False and model.cache is not False else {}
-    if price := getattr(lm, "price", None):
-        changes["metadata"] = {**(model.metadata or {}), PRICE_KEY: price}
+    stated = {
+        PRICE_KEY: getattr(lm, "price", None),
+        LIMITS_KEY: (limits := getattr(lm, "limits", None)) and vars(limits),
+    }
+    if stated := {key: value for key, value in stated.items() if value}:
+        changes["metadata"] = {**(model.metadata or {}), **stated}
     return model.model_copy(update=changes) if changes else model, bound
 
 

@@ -1,6 +1,8 @@
 """Sending one request: its turn under a rate limit, its admission by the budgets, and the retries of its library."""
 
+import functools
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,12 +10,15 @@ from typing import Any
 from kit import context
 from kit.models import failures, waiting
 from kit.models.gateway import Exchange, admit
+from kit.models.limits import Reservation, limiter_of, limits_for
 from kit.models.pacing import pace_of
 
 LONGEST_RETRY_AFTER = 600.0
 _BACKOFF = (1.0, 3.0, 9.0)
 # Limits are mostly counted by the minute, so a limit gets this many times an outage's backoff to let something through.
 _RATE_LIMIT_PATIENCE = 10
+# An image or a file costs far fewer tokens than its encoding has characters.
+_ENCODED = re.compile(r"([A-Za-z0-9+/]{4000})[A-Za-z0-9+/]+")
 
 
 class Tries:
@@ -22,14 +27,23 @@ class Tries:
         self._exchange, self._budgets = exchange, here.budgets
         self._backoff = here.attempt.backoff if here.attempt else _BACKOFF
         self._pace = pace_of(exchange.endpoint) if here.supervision else None
+        self._limiter = limiter_of(exchange.endpoint, limits_for(exchange.model, exchange.limits))
+        self._characters = len(_ENCODED.sub(r"\1", str(exchange.prompt()))) if self._limiter else 0
         self._replies_seen = self._failures = self._refusals = 0
 
     def until_turn(self) -> float:
-        return self._pace.take_turn(time.monotonic()) if self._pace else 0.0
+        now = time.monotonic()
+        if (pause := self._pace.take_turn(now) if self._pace else 0.0) or not self._limiter:
+            return pause
+        if not isinstance(reservation := self._limiter.reserve(now, self._characters), Reservation):
+            return reservation
+        self._exchange.settle = functools.partial(self._limiter.settle, reservation)
+        return 0.0
 
     def admit(self) -> None:
         if self._budgets:
             admit(self._budgets, self._exchange.model, self._exchange.price)
+        self._exchange.sent_at = time.perf_counter()
 
     def succeeded(self) -> None:
         if self._pace:
@@ -38,6 +52,8 @@ class Tries:
     def pause_after(self, error: Exception) -> float | None:
         """The seconds to wait before sending again, or None to give up."""
         failures.blame(error, self._exchange.model)
+        if self._exchange.settle and failures.cause_of(error) == "throttled":
+            self._exchange.settle(0, 0)
         if not self._exchange.managed or (cause := failures.cause_of(error)) not in ("throttled", "outage"):
             return None
         asked = failures.retry_after(error)

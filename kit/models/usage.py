@@ -12,7 +12,7 @@ USER_NODE = "(simulated user)"  # Stands for a node, for the calls that play the
 
 @dataclass(frozen=True)
 class Call:
-    """One answered request. A replayed call keeps the tokens and price of the original."""
+    """One answered request. A replayed call keeps the tokens, price and model's time of the original."""
 
     model: str
     node: str = ""
@@ -26,6 +26,8 @@ class Call:
     tool_calls: Sequence[dict[str, Any]] = field(default=(), repr=False)
     input_dollars: float | None = None  # the part of `dollars` that paid for the prompt
     id: str | None = None  # what the library's callbacks know the call by
+    model_seconds: float | None = None  # what the model took for the original, without the kit's waits and retries
+    key: str | None = field(default=None, repr=False)  # of its reply in the cache
 
 
 def _add[Number: (int, float)](left: Number | None, right: Number | None) -> Number | None:
@@ -38,6 +40,7 @@ class Totals:
     input_tokens: int | None = 0
     output_tokens: int | None = 0
     dollars: float | None = 0.0
+    seconds: float | None = field(default=0.0, compare=False)  # the models' own
 
     @property
     def tokens(self) -> int | None:
@@ -49,10 +52,12 @@ class Totals:
             _add(self.input_tokens, other.input_tokens),
             _add(self.output_tokens, other.output_tokens),
             _add(self.dollars, other.dollars),
+            _add(self.seconds, other.seconds),
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("calls", "tokens", "input_tokens", "output_tokens", "dollars")}
+        names = ("calls", "tokens", "input_tokens", "output_tokens", "dollars", "seconds")
+        return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
         tokens = "tokens unknown" if self.tokens is None else f"{self.tokens:,} tokens"
@@ -79,7 +84,7 @@ class Usage:
     def of(cls, calls: Iterable[Call]) -> Usage:
         usage = cls()
         for call in calls:
-            totals = Totals(1, call.input_tokens, call.output_tokens, call.dollars)
+            totals = Totals(1, call.input_tokens, call.output_tokens, call.dollars, call.model_seconds)
             usage._count((call.model, call.node, call.replayed), totals)
         return usage
 
@@ -157,7 +162,7 @@ class Usage:
         return cls(
             {
                 (cell["model"], cell["node"], cell["replayed"]): Totals(
-                    cell["calls"], cell["input_tokens"], cell["output_tokens"], cell["dollars"]
+                    cell["calls"], cell["input_tokens"], cell["output_tokens"], cell["dollars"], cell.get("seconds")
                 )
                 for cell in data["breakdown"]
             }

@@ -12,7 +12,7 @@ from kit.evaluation import wording
 from kit.evaluation.comparison import Comparison
 from kit.evaluation.groups import Group
 from kit.evaluation.program import GraphProgram
-from kit.evaluation.report import MOST_GROUPS_SHOWN, Report
+from kit.evaluation.report import Report
 from kit.models.usage import Usage
 from kit.optimize.estimate import CostEstimate
 
@@ -94,8 +94,8 @@ class CompileResult:
                 crashes = f"; {report.errors} crashed: {report.causes.most_common(1)[0][0]}" if report.errors else ""
                 yield label, report.headline() + crashes
         yield "verdict", self.verdict
-        if self.comparison and self.changed:
-            yield from _group_lines(self.comparison)
+        if self.comparison and self.comparison.worse_groups:
+            yield "worse on", self.comparison.losses()
         if self.selection_score is not None:
             yield (
                 "selection",
@@ -115,17 +115,6 @@ class CompileResult:
         yield from (("note", note) for note in self.notes)
         if self.run_id:
             yield "run", self.run_id
-
-
-def _group_lines(comparison: Comparison) -> Iterator[tuple[str, str]]:
-    if comparison.worse_groups:
-        yield "worse on", comparison.losses()
-    changes = [
-        (str(group), change) for group, change in comparison.groups.items() if group not in comparison.worse_groups
-    ]
-    if changes:
-        least_gain_first = sorted(changes, key=lambda pair: pair[1].after - pair[1].before)
-        yield "no worse on", wording.first_of(least_gain_first, MOST_GROUPS_SHOWN, "which gained no less")
 
 
 def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[PredictorLine]:

@@ -39,6 +39,7 @@ def test_only_closed_sets_that_every_row_has_are_grouped_by_default():
         answer=[f"free text {n}" for n in range(20)],
         kind=KINDS,
         kind_number=[len(kind) for kind in KINDS],
+        args=[{"city": "Oslo"}, '{"city": "Riga"}'] * 10,
         constant=["x"] * 20,
         partial=["", "a"] * 5 + ["b"] * 10,
     )

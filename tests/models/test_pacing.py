@@ -1,44 +1,20 @@
 """Rows against a server that enforces a rate."""
 
-import time
-from collections import deque
 from dataclasses import replace
 
 import dspy
 import pytest
 
 import kit
+from benchmarks import pacing
 from tests.providers import ERRORS, Providers
-
-
-def bucket(rate):
-    tokens, last = rate, time.monotonic()
-
-    def allows(now):
-        nonlocal tokens, last
-        tokens, last = min(rate, tokens + (now - last) * rate), now
-        tokens -= (allowed := tokens >= 1)
-        return allowed
-
-    return allows
-
-
-def window(rate):
-    recent = deque([-1.0] * rate, maxlen=rate)
-
-    def allows(now):
-        if allowed := now - recent[0] >= 1:
-            recent.append(now)
-        return allowed
-
-    return allows
 
 
 def share_reached(limit, headers, library, rate, rows):
     """The share of the permitted rate after the first second's allowance, and the refusals for each row."""
-    allows, refusal = limit(rate), replace(ERRORS["openai"]["throttled"], headers=headers)
+    wait, refusal = limit(rate, 1), replace(ERRORS["openai"]["throttled"], headers=headers)
     with Providers("yes", delay=0.01) as server:
-        server.refuse = lambda request: None if allows(request.time) else refusal
+        server.refuse = lambda request: refusal if wait(request.time, 1) else None
         lm, chat = server.lm("openai"), server.chat("openai")
 
         class Ask(dspy.Module):
@@ -53,16 +29,25 @@ def share_reached(limit, headers, library, rate, rows):
 
 
 @pytest.mark.parametrize(
-    ("limit", "headers", "library"), [(bucket, {"Retry-After": 1}, "dspy"), (window, {}, "langchain")]
+    ("limit", "headers", "library"),
+    [(pacing.token_bucket, {"Retry-After": 1}, "dspy"), (pacing.sliding_window, {}, "langchain")],
 )
 def test_a_rate_limit_slows_a_run_and_loses_no_row(limit, headers, library):
     share, refusals = share_reached(limit, headers, library, rate=10, rows=40)
     assert share > 0.5 and refusals < 2
 
 
+@pytest.mark.parametrize("says_when", [False, True])
+@pytest.mark.parametrize("rate", [(20, 1, False), (60, 60, False), (100, 60, True)])
+@pytest.mark.parametrize("limit", [pacing.token_bucket, pacing.sliding_window, pacing.fixed_window])
+def test_nine_tenths_of_the_permitted_rate_are_reached_on_a_simulated_clock(limit, rate, says_when):
+    share, refusals = pacing.share_reached(limit, *rate, says_when)
+    assert share >= 0.9 and refusals < 1
+
+
 if __name__ == "__main__":
     dspy.configure_cache(enable_disk_cache=False)
-    for limit in (bucket, window):
+    for limit in (pacing.token_bucket, pacing.sliding_window):
         for headers in ({}, {"Retry-After": 1}):
             for library in ("dspy", "langchain"):
                 share, refusals = share_reached(limit, headers, library, rate=20, rows=600)

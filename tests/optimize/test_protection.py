@@ -72,7 +72,7 @@ def test_a_protected_group_is_never_traded(optimizer):
 def test_the_step_that_harms_a_protected_group_is_put_back_and_the_other_keeps_its_gain():
     result = compiled(router_that_demos_harm, routed(), protect="answer=urgent", optimizer=GivesDemos())
     assert [line.changed for line in result.predictors] == [False, True]
-    assert result.after.score == result.selection_score == 1
+    assert result.after.score == result.selection_score == 1 and "answer=later" not in str(result)
 
 
 @pytest.mark.parametrize(("runner_up_misses", "is_taken"), [(3, True), (12, False)])

@@ -13,11 +13,12 @@ from typing import Any
 import dspy
 from dspy import lm15
 
-from kit.models import waiting
+from kit.models import gateway, waiting
 from kit.models.failures import ModelSetupError
 from kit.models.local import weights
 from kit.models.local.runtime import DEFAULT_MAX_TOKENS, check_supported, runtime_for
 from kit.models.local.server import exiting
+from kit.models.local.timing import timed
 from kit.models.prices import FREE
 from kit.models.short import ShortAdapter
 
@@ -60,11 +61,11 @@ class _Local:
         check_supported(request)
         if exiting.is_set():
             raise ModelSetupError("The local model has stopped, because the process is exiting.")
-        abandoned = threading.Event()
+        abandoned, report = threading.Event(), gateway.work_reporter()
 
         def answer() -> None:
             try:
-                for event in runtime_for(self.source, self.context).answer(request, abandoned):
+                for event in timed(runtime_for(self.source, self.context).answer(request, abandoned), report):
                     deliver(event)
             except Exception as error:
                 if not exiting.is_set():  # only a daemon thread is still waiting, and it would print a traceback
