@@ -1,6 +1,6 @@
 """Search, write the next query from what was found, search again, answer.
 
-START -> search -> write_query -> search_again -> answer -> END
+START -> search -> write_query -> search_again -> answer -> (review) -> END
                         ^--------------'  (until `hops` searches are done)
 """
 
@@ -12,7 +12,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 
 import kit
-from programs.multihop import Answer, query_writer
+from programs.multihop import Answer, Review, query_writer
 
 
 class State(TypedDict, total=False):
@@ -25,7 +25,7 @@ class State(TypedDict, total=False):
 
 
 def build(
-    find: Callable[..., list[str]], *, hops: int = 2, best_of: int = 1, checkpointer: Any = None
+    find: Callable[..., list[str]], *, hops: int = 2, best_of: int = 1, review: bool = False, checkpointer: Any = None
 ) -> CompiledStateGraph:
     """`find(query, skip=passages)` returns passages, as a `programs.search.Search` does."""
     if hops not in (1, 2, 3) or best_of < 1:
@@ -51,5 +51,8 @@ def build(
     builder.add_conditional_edges("search", next_step, ["write_query", "answer"])
     builder.add_edge("write_query", "search_again")
     builder.add_conditional_edges("search_again", next_step, ["write_query", "answer"])
-    builder.add_edge("answer", END)
+    if review:
+        reads = {"context": "context", "question": "question", "draft": "answer"}
+        builder.add_node("review", kit.node(dspy.Predict(Review), inputs=reads)).add_edge("answer", "review")
+    builder.add_edge("review" if review else "answer", END)
     return builder.compile(checkpointer=checkpointer)

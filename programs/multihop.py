@@ -1,4 +1,4 @@
-"""The two model steps of multi-hop question answering."""
+"""The model steps of multi-hop question answering."""
 
 import re
 
@@ -20,6 +20,15 @@ class Answer(dspy.Signature):
 
     context: str = dspy.InputField()
     question: str = dspy.InputField()
+    answer: str = dspy.OutputField()
+
+
+class Review(dspy.Signature):
+    """Check the draft answer against the context. Give it again if it is right, and otherwise the right one."""
+
+    context: str = dspy.InputField()
+    question: str = dspy.InputField()
+    draft: str = dspy.InputField()
     answer: str = dspy.OutputField()
 
 

@@ -34,6 +34,7 @@ class Binding:
     catalog: Catalog
     tunings: dict[str, Tuning]
     models: dict[str, dspy.BaseLM]  # The models that the tunings name, by call site.
+    functions: dict[str, Any] | None = None  # What runs in each node, where several graphs share the catalog.
     remembered: dict[Hashable, Match] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 
@@ -87,7 +88,7 @@ class ActiveBinding:
         return node_name(current_namespace(), self.levels_above)
 
     def running_function(self) -> Any:
-        return self.binding.catalog.functions.get(self.node())
+        return (self.binding.functions or self.binding.catalog.functions).get(self.node())
 
     def follow_callers(self) -> Self:
         from kit.bridge.holders import Callers  # Not at the top: serving needs it only for a tie.

@@ -22,14 +22,16 @@ class ProgramMismatch(KitError):
 class Catalog:
     """The call sites seen in this process, shared by every copy of a program. It goes on learning as rows run."""
 
-    def __init__(self, functions: dict[str, Any], sites: Iterable[CallSite] = ()) -> None:
+    def __init__(
+        self, functions: dict[str, Any], sites: Iterable[CallSite] = (), late: Iterable[CallSite] = ()
+    ) -> None:
         self.functions = functions  # What runs in each node, by its path.
         self.sites = list(sites)
-        self.late: list[CallSite] = []
+        self.late = list(late)
         self.escaped: set[str] = set()
         self.visited: set[str] = set()
         self.exploring = False  # While it is set, sites keep samples of their prompts.
-        self._index = {(site.base, site.holder): site for site in self.sites}
+        self._index = {(site.base, site.holder): site for site in (*self.sites, *self.late)}
         self._lock = threading.Lock()
         self._expecting = 0
 

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
@@ -73,15 +75,32 @@ class Program(dspy.Module):
         dspy_binder.install()
         langchain_binder.install()
         follow_graphs_on_own_threads()
-        self.source = _as_graph(graph)
-        self.input_types = (lambda: graph) if isinstance(graph, dspy.Module) else (lambda: self.source)
         self.options = RunOptions().updated(**options)
-        self.catalog = Catalog({path: function_of(node) for path, node in walk_nodes(self.source)})
+        self.builder: Any = None  # For a function that builds the graph.
+        self.graph_options: dict[str, Any] = {}  # What that function is given.
+        self.space: dict[str, list[Any]] = {}  # The values that a compile is trying for them.
+        if inspect.isroutine(graph) or isinstance(graph, functools.partial):
+            from kit.bridge.graph_builder import GraphBuilder
+
+            self.builder = GraphBuilder(graph, _as_graph)
+        given = None if self.builder else (graph, _as_graph(graph))
+        self._build: Any = self.builder or (lambda graph_options: given)  # Optimizers walk attributes.
+        self.catalog = Catalog({} if self.builder and self.builder.needs() else self._functions())
         self.stand_ins: dict[str, dspy.Predict] = {}
         self.made_by: dict[str, Any] | None = None
         self._tunings: dict[str, tuple[list[Any], Tuning]] = {}
         if isinstance(graph, Tuned):
             self.adopt(graph.kit_program, graph.kit_binding.models)
+
+    @property
+    def source(self) -> Pregel:
+        """The graph as its author wrote it."""
+        return self._build(self.graph_options)[1]
+
+    def input_types(self) -> Any:
+        """What declares the types of a row's inputs."""
+        subject, graph = self._build(self.graph_options)
+        return subject if isinstance(subject, dspy.Module) else graph
 
     @property
     def sites(self) -> list[CallSite]:
@@ -99,7 +118,8 @@ class Program(dspy.Module):
     def binding(self) -> Binding:
         """The tunings as the stand-ins have them now. Rows, files and tuned graphs all take theirs from here."""
         models = {name: stand_in.lm for name, stand_in in self.stand_ins.items() if getattr(stand_in, "lm", None)}
-        return Binding(self.catalog, {site.name: self._tuning(site) for site in self.sites}, models)
+        tunings = {site.name: self._tuning(site) for site in self.sites}
+        return Binding(self.catalog, tunings, models, functions=self._functions() if self.space else None)
 
     def saved(self) -> SavedProgram:
         if self._has_other_forward():
@@ -109,7 +129,9 @@ class Program(dspy.Module):
             )
         tunings, hashes = self.binding().tunings, self.catalog.node_hashes()
         sites = [SavedSite.of(site, tunings[site.name]) for site in self.sites]
-        saved = SavedProgram(nodes=dict.fromkeys(self.nodes) | hashes, call_sites=sites)
+        saved = SavedProgram(
+            nodes=dict.fromkeys(self.nodes) | hashes, call_sites=sites, graph_options=self.graph_options
+        )
         if self.made_by and self.made_by.get("fingerprint") == saved.fingerprint():  # Else it was edited since.
             saved.made_by = self.made_by
         return saved
@@ -127,13 +149,19 @@ class Program(dspy.Module):
 
     def load(self, path: str | Path, models: Iterable[dspy.BaseLM] = ()) -> Self:
         """`models` supplies those that the program names and that a name alone cannot rebuild."""
-        saved, nodes = self._read(path), self.catalog.functions
+        saved = self._read(path)
+        if not self.builder and saved.graph_options != self.graph_options:
+            raise ProgramMismatch(
+                f"{path} was compiled for the graph's options {saved.graph_options}. "
+                "Give the function that builds the graph, in place of the graph that it returns."
+            )
+        nodes = [path for path in self.built_with(saved.graph_options)._functions() if START not in path]
         tuned = [f"{site.source['node']}/" for site in saved.call_sites if site.tuning]
         lost = [node for node in saved.nodes if node not in nodes and any(t.startswith(f"{node}/") for t in tuned)]
         if lost:
             mend = "Load it with the graph that it was compiled from, or compile again."
             raise ProgramMismatch(
-                f"{path} tunes the node {lost[0]!r}, but the graph's nodes are: {', '.join(self.nodes)}. {mend}"
+                f"{path} tunes the node {lost[0]!r}, but the graph's nodes are: {', '.join(nodes)}. {mend}"
             )
         offered = [*models, *filter(None, [dspy.settings.lm])]
         self.adopt(saved, {s.name: s.tuning.model.model(offered) for s in saved.call_sites if s.tuning.model})
@@ -172,6 +200,25 @@ class Program(dspy.Module):
         twin.options = self.options.updated(**options)
         return twin
 
+    def built_with(self, graph_options: Mapping[str, Any]) -> Self:
+        """A copy on the graph that these options build. It shares all of this program's call sites."""
+        twin = self.deepcopy()
+        twin.graph_options = dict(graph_options)
+        twin.input_types()  # Options that build no graph are refused here, and not in a row.
+        return twin
+
+    def narrowed(self) -> Self:
+        """A copy that knows only the nodes of its own graph, once its options are chosen."""
+        twin, functions, shared = self.deepcopy(), self._functions(), self.catalog
+
+        def own(sites: list[CallSite]) -> list[CallSite]:
+            return [site for site in sites if not site.node or site.node.partition("/")[0] in functions]
+
+        twin.space, twin.catalog = {}, Catalog(functions, own(shared.sites), own(shared.late))
+        twin.catalog.visited, twin.catalog.escaped = shared.visited, shared.escaped
+        twin.stand_ins = {site.name: twin.stand_ins[site.name] for site in twin.sites}
+        return twin
+
     def reopened(self) -> Self:
         """A copy to compile, with its own record of the call sites and of the rows that reach them."""
         twin = self.deepcopy()
@@ -194,6 +241,9 @@ class Program(dspy.Module):
 
     def _read(self, path: str | Path) -> SavedProgram:
         return SavedProgram.read(path)
+
+    def _functions(self) -> dict[str, Any]:
+        return {path: function_of(node) for path, node in walk_nodes(self.source)}
 
     def _has_other_forward(self) -> bool:
         """GEPA puts one there too, which only watches and is bound to the program that it was put on."""
@@ -224,6 +274,9 @@ class Program(dspy.Module):
         self._tunings[site.name] = self._state(site), tuning  # Not made anew, so that it stays as it was tested.
 
     def adopt(self, saved: SavedProgram, models: Mapping[str, dspy.BaseLM]) -> None:
+        self.graph_options = saved.graph_options
+        if self.builder:
+            self.catalog = Catalog(self._functions())
         self.catalog, self.made_by, self.stand_ins, self._tunings = self._frozen(saved), saved.made_by, {}, {}
         for site, kept in zip(self.catalog.sites, saved.call_sites, strict=True):
             self._stand_in(site, kept.tuning, models.get(site.name))

@@ -63,6 +63,7 @@ class SavedProgram(BaseModel):
     format: Literal["kit-program"] = "kit-program"
     version: int = VERSION
     made_by: dict[str, Any] | None = None  # The compile's model, scores and run.
+    graph_options: dict[str, Any] = {}  # For a function that builds the graph.
     nodes: dict[str, str | None]  # With a hash of the source of those that ran.
     call_sites: list[SavedSite]
 
@@ -76,7 +77,7 @@ class SavedProgram(BaseModel):
         return _Version1.model_validate(data).migrated() if data.get("version") == 1 else data
 
     def text(self) -> str:
-        data = self.model_dump(exclude={"call_sites"})
+        data = self.model_dump(exclude={"call_sites"} if self.graph_options else {"call_sites", "graph_options"})
         data["call_sites"] = [
             {"name": s.name, "library": s.library, "source": _in_lines(s.source), "tuning": _in_lines(s.tuning.parts())}
             for s in self.call_sites
@@ -85,7 +86,7 @@ class SavedProgram(BaseModel):
 
     def fingerprint(self) -> str:
         """A hash of every tuning. Threads record it, so a program of version 1 keeps the one that it had."""
-        entries = []
+        entries: list[Any] = [self.graph_options] if self.graph_options else []
         for site in self.call_sites:
             parts = site.tuning.parts()
             instructions, demos = parts.pop("instructions", site.source["instructions"]), parts.pop("demos", None)

@@ -1,6 +1,7 @@
 """`kit compile`"""
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--protect", action="append", metavar="[COLUMN=]VALUE", help="a group that must not get worse; repeat it"
     )
+    parser.add_argument(
+        "--space", type=_values, action="append", metavar="OPTION=A,B", help="values to race for the graph; repeat it"
+    )
     parser.add_argument("--limit", type=options.count, metavar="N", help="use at most N rows of each split")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--estimate", action="store_true", help="run a few rows, print the estimate and stop")
@@ -45,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     from kit.files import check_writable
 
     task, name = options.task(args), options.task_name(args)
+    if args.space:
+        task = dataclasses.replace(task, space={**(task.space or {}), **dict(args.space)})
     program, metric = options.program(args, task), options.required(task, "metric")
     options.required(task, "train")
     splits: dict[str, Any] = {
@@ -89,6 +95,7 @@ def run(args: argparse.Namespace) -> int:
                 checks=task.checks,
                 group_by=task.group_by,
                 protect=args.protect or task.protect,
+                space=task.space,
                 seed=args.seed,
                 name=f"compile {name}",
                 on_estimate=_stop_at if args.estimate else before_search,
@@ -115,6 +122,16 @@ def run(args: argparse.Namespace) -> int:
     outcome = {"program": None, "not_saved": decision.reason or None, "previous": previous and previous.to_dict()}
     output.show(text, result.to_dict() | outcome | saved)
     return 1 if decision.failed or not result.complete or (result.stopped and not result.changed) else 0
+
+
+def _values(text: str) -> tuple[str, list[Any]]:
+    name, _, given = (part.strip() for part in text.partition("="))
+    if not (name and given):
+        raise argparse.ArgumentTypeError(f"{text!r} is not OPTION=A,B")
+    if isinstance(whole := options.value(given), list):
+        return name, whole
+    python = {"True": True, "False": False, "None": None}
+    return name, [python.get(each, options.value(each)) for each in options.names(given)]
 
 
 def _deciding_rows(splits: dict[str, Any], seed: int, program: Any) -> list[Any]:

@@ -93,10 +93,11 @@ def _saver(args: argparse.Namespace) -> Checkpointer:
 
     if args.db or not args.task:
         return checkpointer(args.db or DEFAULT_PATH)  # Without importing DSPy or the user's code.
+    from kit.bridge.graph_builder import built
     from kit.evaluation.scripts import load_task
     from kit.runtime.threads import saver_for
 
-    return saver_for(load_task(args.task).graph)
+    return saver_for(built(load_task(args.task).graph))
 
 
 def _list(args: argparse.Namespace) -> int:

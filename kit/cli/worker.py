@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from kit.temporal import serve
 
     task = options.task(args)
-    graph = options.program(args, task).graph if args.program else task.graph
+    graph = options.program(args, task).graph if args.program else None
     others = [*task.offered_models, *([kit.lm(args.teacher_lm)] if args.teacher_lm else [])]
     slots = args.workers or suggested_workers(context.current().lm or dspy.settings.lm)
     shared = options.shared_with_workers(args)

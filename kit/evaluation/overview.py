@@ -7,6 +7,7 @@ from typing import Any
 import dspy
 
 from kit.bridge.chat_demos import Addition
+from kit.bridge.graph_builder import in_words
 from kit.bridge.langchain_binder import ChatSite
 from kit.bridge.sites import CallSite
 from kit.bridge.tuning import Tuning
@@ -79,7 +80,8 @@ def overview(program: GraphProgram, examples: list[dspy.Example]) -> Overview:
                     {"tool_calls": sent.tool_calls} if sent.tool_calls else {}
                 )
                 prompts.setdefault(call.name or call.node, [*sent.messages, reply])
-    notes = [*report.notes, *(f"{count} of the rows failed: {cause}" for cause, count in report.causes.items())]
+    notes = [f"The graph is built with {in_words(program.graph_options)}."] * bool(program.graph_options)
+    notes += [*report.notes, *(f"{count} of the rows failed: {cause}" for cause, count in report.causes.items())]
     if unseen := [site.name for site in program.sites if site.name not in prompts]:
         notes.append(f"These rows did not reach {', '.join(unseen)}. Raise --limit to see them.")
     elif not prompts:

@@ -36,6 +36,7 @@ class Task:
     models: Sequence[Any] = ()
     goal: str = "score"
     tolerance: float | None = None
+    space: Mapping[str, Iterable[Any]] | None = None  # With it, `graph` is a function that takes these options.
     checks: Checks | None = None
     group_by: str | Collection[str] | None = None
     protect: str | Collection[str] = ()
@@ -53,6 +54,12 @@ class Task:
     min_score: float | None = None  # This and the next two are limits for `kit check`.
     max_dollars_per_row: float | None = None
     max_tokens_per_row: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.space:
+            from kit.bridge.graph_builder import with_defaults
+
+            self.graph = with_defaults(self.graph, self.space)
 
     def split(self, name: str) -> list[dspy.Example] | None:
         source = getattr(self, name)

@@ -9,6 +9,7 @@ from typing import Any
 import dspy
 
 from kit import context, progress, tracking
+from kit.bridge.graph_builder import Space
 from kit.bridge.program import tuning_of
 from kit.bridge.tuning import ModelChoice
 from kit.errors import KitError, halts_as_errors
@@ -32,8 +33,9 @@ from kit.optimize import optimizers
 from kit.optimize.estimate import CostEstimate
 from kit.optimize.log_compile import log_compile
 from kit.optimize.protection import Grouping
-from kit.optimize.result import CompileResult, predictor_lines
+from kit.optimize.result import CompileResult, changed_options, predictor_lines
 from kit.optimize.search import Search
+from kit.optimize.space import explore_values, with_space
 from kit.optimize.splits import Splits, separate
 from kit.runtime.loop import on_this_loop
 
@@ -59,6 +61,7 @@ def compile(
     checks: Checks | None = None,
     group_by: Names = None,
     protect: Names = None,
+    space: Space | None = None,
     seed: int = 0,
     name: str = "compile",
     on_estimate: Callable[[CostEstimate], Any] = lambda estimate: progress.say(str(estimate)),
@@ -69,6 +72,7 @@ def compile(
     `lm` answers at every call site, and judges keep their own model.
     A run becomes a demo when it scores at least `threshold`: by default 0.8, or for Race near the best score seen.
     `group_by` is as for `evaluate`. `protect` names groups, as VALUE or COLUMN=VALUE, that must not get worse.
+    With `space`, which lists values by name, `graph` is a function that takes them, and they are raced too.
     `on_estimate` is called before the search, and may raise to call it off. `options` are those of `GraphProgram`.
     """
     check_counts(workers=workers)
@@ -79,6 +83,7 @@ def compile(
         workers = workers or suggested_workers(task_lm())
         models = as_lm(teacher_lm), as_lm(reflection_lm)
         search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, *models, checks))
+        student = with_space(student, space, search.optimizer)
         needs_val = test is None or bool(protect) or optimizers.uses_val(search.optimizer)
         splits = separate(train, val, test, cut_val=needs_val, seed=seed, program=student)
         search.grouping = Grouping.of(splits, group_by, protect)
@@ -118,7 +123,7 @@ def _compile(
             tuned = search.run(student, splits, before.per_row if before and before.rows else estimate.per_row)
             predictors = predictor_lines(student, tuned)
             after = before
-            if before and any(line.changed for line in predictors):
+            if before and (any(line.changed for line in predictors) or changed_options(student, tuned)):
                 after = score(tuned, splits.test, name=f"{name}: after")
             reports = [before, after]
             if not splits.test and not search.selection_score:
@@ -138,6 +143,7 @@ def _compile(
             notes=[*search.notes, *_blind_spots(tuned, spent.usage), *_replacements(tuned)],
             run_id=run.id,
             protected=list(search.grouping.protected),
+            changed_options=changed_options(student, tuned),
         )
         tuned.made_by = method | _record(result, metric, data_hash(splits.test))
         log_compile(run, name, result, search.optimizer)
@@ -148,9 +154,9 @@ def _discover(student: GraphProgram, splits: Splits, search: Search, workers: in
     """Run training rows until every node has been seen, or enough rows have missed the rest."""
     rows = random.Random(0).sample(splits.train, len(splits.train))
     nodes, catalog = set(student.nodes), student.catalog
-    probes: list[Any] = []
     probed = 0
     with meter() as probe:
+        probes = explore_values(student, rows[:PROBE_BATCH], workers, search.settings.metric)
         while probed < min(len(rows), MAX_PROBE_ROWS * (1 if catalog.sites else 8)):
             batch = rows[probed : probed + PROBE_BATCH]
             probes = explore(student, batch, workers, search.settings.metric, probes)
@@ -159,8 +165,8 @@ def _discover(student: GraphProgram, splits: Splits, search: Search, workers: in
                 break
     if not catalog.sites:
         raise nothing_found(student, probes)
-    search_rows = optimizers.planned_rows(search.optimizer, splits, len(catalog.sites))
-    return CostEstimate.of(probe.usage, probed, search_rows, len(splits.test))
+    search_rows = optimizers.planned_rows(search.optimizer, splits, student)
+    return CostEstimate.of(probe.usage, len(probes), search_rows, len(splits.test))
 
 
 def _score(program: GraphProgram, rows: list[dspy.Example], *, metric: Metric, **options: Any) -> Report:

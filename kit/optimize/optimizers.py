@@ -117,12 +117,12 @@ def _options(optimizer: Any, splits: Splits) -> dict[str, Any]:
     return options
 
 
-def planned_rows(optimizer: Any, splits: Splits, predictors: int) -> int | None:
+def planned_rows(optimizer: Any, splits: Splits, student: dspy.Module) -> int | None:
     """Roughly how many rows the search will run, where that can be known."""
-    train, val = len(splits.train), len(splits.val)
+    train, val, predictors = len(splits.train), len(splits.val), len(student.predictors())
     match optimizer:
         case Race():
-            return optimizer.planned_rows(train, val)
+            return optimizer.planned_rows(train, val, student)
         case dspy.LabeledFewShot():
             return 0
         case dspy.InferRules():

@@ -49,10 +49,11 @@ class CompileResult:
     notes: list[str]
     run_id: str | None
     protected: list[Group] = field(default_factory=list)
+    changed_options: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # Before and after.
 
     @property
     def changed(self) -> bool:
-        return any(line.changed for line in self.predictors)
+        return any(line.changed for line in self.predictors) or bool(self.changed_options)
 
     @property
     def complete(self) -> bool:
@@ -79,6 +80,7 @@ class CompileResult:
         return (
             {name: part and part.to_dict() for name, part in parts.items()}
             | {name: getattr(self, name) for name in plain}
+            | {"graph_options": self.program.graph_options}
             | {"protected": list(map(str, self.protected))}
             | {"predictors": [{k: v for k, v in asdict(line).items() if k != "diff"} for line in self.predictors]}
         )
@@ -109,12 +111,20 @@ class CompileResult:
 
     def _details(self) -> Iterator[tuple[str, Any]]:
         yield "spent", self.usage
+        if chosen := self.program.graph_options:
+            was = {name: f" (was {before!r})" for name, (before, _) in self.changed_options.items()}
+            yield "options", ", ".join(f"{name}={value!r}{was.get(name, '')}" for name, value in chosen.items())
         yield "predictors", "\n".join(map(str, self.predictors))
         if self.stopped:
             yield "stopped", self.stopped
         yield from (("note", note) for note in self.notes)
         if self.run_id:
             yield "run", self.run_id
+
+
+def changed_options(student: GraphProgram, tuned: GraphProgram) -> dict[str, tuple[Any, Any]]:
+    pairs = {name: (student.graph_options[name], value) for name, value in tuned.graph_options.items()}
+    return {name: (before, after) for name, (before, after) in pairs.items() if repr(before) != repr(after)}
 
 
 def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[PredictorLine]:

@@ -22,6 +22,7 @@ from kit.optimize import optimizers
 from kit.optimize.budget_reserve import BudgetReserve
 from kit.optimize.protection import GroupGuard, Grouping, Scored
 from kit.optimize.race import Race
+from kit.optimize.result import changed_options
 from kit.optimize.scoreboard import Scoreboard
 from kit.optimize.splits import Splits
 
@@ -55,14 +56,15 @@ class Search:
             if self.stopped or not catalog.late:
                 break
         self._take_notes(reserve)
-        return self._guarded(student, tuned, splits, reserve)
+        tuned = self._guarded(student, tuned, splits, reserve)
+        return tuned.narrowed() if student.space else tuned
 
     def _guarded(
         self, student: GraphProgram, tuned: GraphProgram, splits: Splits, reserve: BudgetReserve
     ) -> GraphProgram:
         """Race's winner is checked on every group. Another optimizer's stands, unless a group is protected."""
         finalists = [Scored.of(*each) for each in getattr(self.optimizer, "finalists", ())]
-        is_changed = tuned.binding().tunings != student.binding().tunings
+        is_changed = tuned.binding().tunings != student.binding().tunings or changed_options(student, tuned)
         if not is_changed or not (self.grouping.protected or (finalists and self.grouping.columns)):
             return tuned
         uncompiled, winner, *others = finalists or (Scored(student.deepcopy()), Scored(tuned))

@@ -12,6 +12,7 @@ import dspy
 from temporalio.worker import Worker
 
 from kit import progress
+from kit.bridge.graph_builder import built
 from kit.evaluation.task import Task
 from kit.sources import split_target
 from kit.temporal.connection import connect, process_name
@@ -36,7 +37,7 @@ async def serve(
     workers = rows.workers(client, slots)
     lines = [f"Worker {process_name()} has {slots} slots.", f"Rows: {rows.queue}"]
     try:
-        durable = _durable(graph or task.graph, Path(split_target(script)[0]).stem, task)
+        durable = _durable(graph or built(task.graph), Path(split_target(script)[0]).stem, task)
         workers.append(durable.worker(client, slots=slots))
         lines.append(f"Workflow kit.graph: {durable.queue}")
     except NotAdaptable as error:

@@ -42,6 +42,16 @@ task = kit.Task(
     checks={"second": lambda example, step: step.update["answer"] == example.answer},
 )
 """
+OPTIONS = """
+def build(loud):
+    ask = kit.node(dspy.Predict("question -> topic"))
+    return chain(("ask", ask), *[("shout", lambda state: {"answer": state["topic"].upper()})] * loud)
+
+task = kit.Task(
+    graph=build, space={"loud": [False, True]}, metric=lambda e, p: p.get("answer") == e.answer,
+    train=rows(6), val=rows(6, 100), test=rows(2, 200), lm=learner_lm(),
+)
+"""
 AGENT = '''
 def shout(text: str) -> str:
     """Make it loud."""
@@ -117,6 +127,13 @@ def test_a_seeded_compile_gives_the_local_program(fleet_of, source, optimizer):
     assert list(map(str, remote.predictors)) == list(map(str, local.predictors))
     assert essentials(remote.after)[0] == essentials(local.after)[0]
     assert len(task.test) > 1 or task.lm.prompts[-1].text == last_prompt
+
+
+def test_a_graphs_options_are_raced_on_workers(fleet_of):
+    task, fleet = fleet_of(OPTIONS)
+    with fleet():
+        result = compiled(task, kit.Race(task.metric, rows=40), space=task.space)
+    assert (result.program.graph_options, result.after.score) == ({"loud": True}, 1)
 
 
 def test_gepa_runs_its_rows_on_workers_and_learns_from_unparsed_replies(fleet_of, monkeypatch):

@@ -53,6 +53,14 @@ class Bootstrapper:
                 if other != prompts:
                     labelled, prompts = not labelled, other
 
+    def run_batch(self) -> list[Row]:
+        """One batch, of rows that no teacher has run if there are any."""
+        prompts = self._prompts(labelled=True)
+        rows = self._next_rows(prompts, set(), {row for row, _ in self._pool.runs})
+        runs = self._run(prompts, rows)
+        self._pool.add(list(zip(rows, runs, strict=True)))
+        return runs
+
     def _wants_more(self, allowance: int, thorough: bool) -> bool:
         pool = self._pool
         spent = len(pool.runs)

@@ -64,6 +64,15 @@ class Candidate:
     rows: list[Row] = field(default_factory=list)
     progress: list[tuple[int, int, float]] = field(default_factory=list)  # Round, rows seen, mean score.
     training_scores: dict[Demo, float] = field(default_factory=dict)  # From checks that ran out of validation rows.
+    options: dict[str, Any] = field(default_factory=dict)  # Of the function that builds the graph, if they are raced.
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """The same for candidates that are the same program."""
+        return (*self.prompts.values(), repr(self.options))
+
+    def program(self, student: dspy.Module) -> dspy.Module:
+        return with_prompts(student.built_with(self.options) if self.options else student, self.prompts)
 
     @property
     def score(self) -> float:

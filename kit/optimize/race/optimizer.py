@@ -18,8 +18,9 @@ from kit.models.retries import supervised
 from kit.optimize.labels import interleave
 from kit.optimize.race.allowance import Allowance
 from kit.optimize.race.bootstrapping import Bootstrapper, nothing_passed
-from kit.optimize.race.candidates import Candidate, copy_of, with_prompts
+from kit.optimize.race.candidates import Candidate, copy_of
 from kit.optimize.race.demo_pool import DemoPool
+from kit.optimize.race.graph_options import OptionProposer, OptionSelection, allowance_factor, best_teacher
 from kit.optimize.race.history import History
 from kit.optimize.race.instructions import propose_instructions
 from kit.optimize.race.proposals import Proposer
@@ -78,14 +79,14 @@ class Race(Teleprompter):
         self.notes: list[str] = []
         self.stopped: BudgetExceeded | None = None
 
-    def planned_rows(self, train_count: int, val_count: int) -> int:
+    def planned_rows(self, train_count: int, val_count: int, student: dspy.Module | None = None) -> int:
         """About how many program runs a compile pays for, bootstrapping included. A clear race ends sooner."""
         if self.rows is not None:
             return int(self.rows)
         val_count = val_count or held_out_count(train_count)
         floor = max(FEWEST_ROWS, min(SMALL_RACE, MOST_PASSES_OF_FEW * val_count))
         rows = max(floor, min(ROWS_A_ROOT * math.sqrt(val_count), MOST_PASSES * val_count))
-        return round(rows * (WITH_INSTRUCTIONS if self._writer() else 1))
+        return round(rows * (WITH_INSTRUCTIONS if self._writer() else 1) * allowance_factor(student))
 
     def compile(
         self,
@@ -126,10 +127,12 @@ class Race(Teleprompter):
         rng: random.Random,
     ) -> Selection:
         runner = Runner(self.metric, workers=self.workers, options=self.options)
-        planned = self.planned_rows(len(train), len(val))
+        planned = self.planned_rows(len(train), len(val), student)
         writer = self._writer()
         pool = DemoPool(student, train, self.threshold, rng)
         thorough = any(given is not None for given in (teacher, self.teacher_lm, writer))
+        if has_options := allowance_factor(student) > 1:
+            teacher = teacher or best_teacher(student, pool, runner, self.teacher_lm)
         Bootstrapper(pool, runner, teacher or student, self.teacher_lm).fill(planned, thorough=thorough)
         pool.fit_labelled_demos()
         if not pool.passes:
@@ -140,7 +143,10 @@ class Race(Teleprompter):
         val = list({digest(example.inputs()): example for example in val}.values())  # A copy is no new evidence.
         rows = interleave(map(pool.coverage.describe, rng.sample(val, len(val))), lambda row: row.tags)
         allowance = Allowance(planned, student, pool, strict=self.rows is not None)
-        return Selection(student, rows, runner, Proposer(pool, wordings, rng), allowance)
+        proposer: Any = Proposer(pool, wordings, rng)
+        if has_options:
+            proposer = OptionProposer(proposer, student, rng, self.notes)
+        return (OptionSelection if has_options else Selection)(student, rows, runner, proposer, allowance)
 
     def _conclude(self, student: dspy.Module, selection: Selection | None, winner: Candidate | None) -> dspy.Module:
         if self.stopped:
@@ -155,8 +161,8 @@ class Race(Teleprompter):
         self.history, self.selection_score = History.of(selection.candidates, winner), winner.score
         ranked = sorted(zip(self.history, selection.candidates, strict=True), key=lambda pair: -pair[0].estimate)
         finalists = dict.fromkeys([selection.candidates[0], winner, *(candidate for _, candidate in ranked)])
-        self.finalists = [(with_prompts(student, each.prompts), each.rows) for each in list(finalists)[:FINALISTS]]
-        return with_prompts(student, winner.prompts)
+        self.finalists = [(each.program(student), each.rows) for each in list(finalists)[:FINALISTS]]
+        return winner.program(student)
 
     def _kept_apart(
         self, train: list[dspy.Example], val: list[dspy.Example]

@@ -27,6 +27,8 @@ DEMOS = 0.016
 SHAPE = 0.012
 INSTRUCTIONS = 0.03
 HAVING_DEMOS = 0.1
+OPTION = 0.1
+ALL_OPTIONS = 0.03
 PRIOR_PAIRS = 40  # The evidence that it takes to outweigh USUAL_INTERACTION.
 # The gain expected before any evidence, in standard deviations of one score.
 GAIN_OF_DEMOS = 0.1
@@ -39,6 +41,10 @@ class ScoreModel:
         self._index = {candidate: index for index, candidate in enumerate(candidates)}
         kernels = [_kernels([candidate.prompts[name] for candidate in candidates]) for name in candidates[0].prompts]
         effects, self._correlation = np.mean(kernels, axis=0)
+        if names := candidates[0].options:
+            same = [_equal([repr(candidate.options[name]) for candidate in candidates]) for name in names]
+            effects = effects + OPTION * np.sum(same, axis=0) + ALL_OPTIONS * np.all(same, axis=0)
+            self._correlation = self._correlation * (1 + np.all(same, axis=0)) / 2
         effects = effects + 1  # The level that all candidates share is unknown too.
         prior = np.array([np.mean([_prior(prompt) for prompt in c.prompts.values()]) for c in candidates])
         every_score = np.array([score for candidate in candidates for score in candidate.scores])

@@ -7,7 +7,7 @@ import dspy
 from kit.evaluation.rows import Row
 from kit.evaluation.runner import Runner
 from kit.optimize.race.allowance import Allowance
-from kit.optimize.race.candidates import Candidate, with_prompts
+from kit.optimize.race.candidates import Candidate
 from kit.optimize.race.coverage import Demo
 from kit.optimize.race.evidence import ROWS_FOR_A_TIE, is_settled, shows_gain
 from kit.optimize.race.proposals import Proposer
@@ -99,24 +99,26 @@ class Selection:
         size, missing = self._allowance.size, self._proposer.missing_demos
         cheaper = [c for c in self.candidates[1:] if size(c) < CHEAPER * size(leader) and not missing(c)]
         self._round += 1
-        for candidate in sorted(cheaper, key=size):
-            while leader.lead_over(candidate) <= 0:
-                if len(candidate.rows) < len(leader.rows):
-                    if self._allowance.left < -self._batch:
-                        break
-                    self._advance(candidate)
-                elif len(leader.rows) < ROWS_FOR_A_TIE and self._can_run(leader):
-                    self._advance(leader)
-                else:
-                    return candidate
-        return leader
+        return next((c for c in sorted(cheaper, key=size) if self._holds(c, leader, self._batch)), leader)
+
+    def _holds(self, candidate: Candidate, leader: Candidate, overrun: float) -> bool:
+        """Whether it runs all the leader's rows without ever falling behind, within this much over the allowance."""
+        while leader.lead_over(candidate) <= 0:
+            if len(candidate.rows) < len(leader.rows):
+                if self._allowance.left < -overrun:
+                    break
+                self._advance(candidate)
+            elif len(leader.rows) < ROWS_FOR_A_TIE and self._can_run(leader):
+                self._advance(leader)
+            else:
+                return True
+        return False
 
     def _with_demos_restored(self, winner: Candidate) -> Candidate:
         """A winner drops the author's demos, or leaves a predictor with none, only if that beats having them."""
         uncompiled = self.candidates[0]
         for name in [] if winner is uncompiled else self._proposer.missing_demos(winner):
-            twin = self._proposer.with_demos(winner, name, self._ranked(ScoreModel(self.candidates)))
-            twin = next((known for known in self.candidates if known.prompts == twin.prompts), twin)
+            twin = self._known(self._proposer.with_demos(winner, name, self._ranked(ScoreModel(self.candidates))))
             if self._beats(winner, twin, floor=min(self._allowance.left, 0)):
                 continue
             if twin is uncompiled or sum(twin.all_gaps_to(uncompiled)) > 0:
@@ -155,9 +157,12 @@ class Selection:
     def _can_run(self, candidate: Candidate) -> bool:
         return len(candidate.rows) < len(self._rows) and self._allowance.left > 0
 
+    def _known(self, candidate: Candidate) -> Candidate:
+        return next((known for known in self.candidates if known.key == candidate.key), candidate)
+
     def _unseen(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        known = {tuple(candidate.prompts.values()): candidate for candidate in self.candidates}
-        return [c for c in candidates if known.setdefault(tuple(c.prompts.values()), c) is c]
+        known = {candidate.key: candidate for candidate in self.candidates}
+        return [c for c in candidates if known.setdefault(c.key, c) is c]
 
     def _advance(self, candidate: Candidate) -> None:
         """Run a candidate's next batch of validation rows."""
@@ -172,7 +177,7 @@ class Selection:
 
     def _run(self, candidate: Candidate, batch: Sequence[Demo]) -> list[Row]:
         """One candidate's rows run together: they share a prefix, and no call is in flight twice."""
-        program = with_prompts(self._student, candidate.prompts)
+        program = candidate.program(self._student)
         rows = self._runner.run(program, [row.example for row in batch], label=candidate.name)
         self._allowance.charge(candidate, rows)
         return rows

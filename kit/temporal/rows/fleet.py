@@ -116,8 +116,7 @@ class Fleet:
 
     def _check(self, program: dspy.Module) -> None:
         ours = self._untuned
-        same = isinstance(program, GraphProgram) and program.catalog.functions == ours.catalog.functions
-        if not same:
+        if not isinstance(program, GraphProgram) or _code_of(program) != _code_of(ours):
             raise Halt(KitError(f"The workers run the graph of {self._script}. Pass `task.graph`, or its program."))
         for name in ("on_interrupt", "config", "context", "stand_ins", "user"):
             theirs, own = (getattr(each.options, name) for each in (program, ours))
@@ -226,3 +225,7 @@ def _error_of(receipt: Receipt) -> Exception:
     assert receipt.halt
     error = receipt.halt._replace(message=f"On the worker {receipt.worker}: {receipt.halt.message}").revived()
     return error if isinstance(error, KitError) else KitError(str(error))
+
+
+def _code_of(program: GraphProgram) -> Any:
+    return program.builder.function if program.builder else program.catalog.functions

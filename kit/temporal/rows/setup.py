@@ -26,6 +26,7 @@ def setup_of(program: GraphProgram) -> dict[str, Any]:
     options = {name: getattr(program.options, name) for name in _OPTIONS}
     return {
         "sites": [_entry(site, binding.tunings[site.name]) for site in program.sites],
+        "graph_options": program.graph_options,
         "own_demos": [site.first_call and digest(site.own_demos) for site in program.sites],
         "hashes": program.catalog.node_hashes() if frozen else None,
         "models": {name: models.reference(lm) for name, lm in binding.models.items()},
@@ -43,7 +44,9 @@ class Setup:
         if data["adapter"] != type(dspy.settings.adapter).__name__:
             raise Halt(KitError(f"It lacks the caller's {data['adapter']}. Configure the adapter in the script."))
         self.lm, self.lm_everywhere = (models.resolve(data[name], served) for name in ("lm", "lm_everywhere"))
-        self._saved = SavedProgram(nodes=data["hashes"] or {}, call_sites=data["sites"])
+        self._saved = SavedProgram(
+            nodes=data["hashes"] or {}, call_sites=data["sites"], graph_options=data["graph_options"]
+        )
         self._own_demos, self._frozen = data["own_demos"], data["hashes"] is not None
         self._program = untuned.with_options(**data["options"])
         self._program.adopt(self._saved, {name: models.resolve(lm, served) for name, lm in data["models"].items()})
