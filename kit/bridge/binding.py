@@ -47,6 +47,11 @@ class Binding:
         self.warn_once(f"No row reached {call.base} during the compile, so it keeps its own prompt.")
         return Match(None)
 
+    def model_for(self, site: CallSite) -> dspy.BaseLM | None:
+        """The tuning's model. It gives way to one that answers at every call site, unless it was trained from that."""
+        lm, everywhere = self.models.get(site.name), context.current().lm
+        return lm if not everywhere or getattr(lm, "trained_from", None) == everywhere.model else None
+
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)

@@ -31,6 +31,7 @@ class PredictorCall(ObservedCall):
     inputs: dict[str, Any]
     passes_demos: bool = False
     passes_signature: bool = False
+    model: Any = None
 
     @property
     def instructions(self) -> str:
@@ -218,7 +219,7 @@ def _tuned_call(innermost: ActiveBinding, predictor: dspy.Predict, own: dict[str
         observe = functools.partial(_observe, active, node, predictor, signature, kwargs, own)
         site, tuning, _ = active.match(observe, (node, signature, signature.__doc__))
         if site and tuning:
-            _apply(tuning, site, active.binding.models.get(site.name), predictor, signature, kwargs)
+            _apply(tuning, site, active.binding.model_for(site), predictor, signature, kwargs)
         if active.recorder:
             call = observe()
             recording = active.recorder.call(site, call.inputs, call)
@@ -251,7 +252,8 @@ def _observe(
     demos = list(kwargs.get("demos", predictor.demos))
     inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}
     passes = "demos" in own, "signature" in own
-    return PredictorCall(node, _asks(signature), find_holder, signature, demos, inputs, *passes)
+    model = own.get("lm") or predictor.lm or dspy.settings.lm
+    return PredictorCall(node, _asks(signature), find_holder, signature, demos, inputs, *passes, model)
 
 
 def _apply(
@@ -264,7 +266,7 @@ def _apply(
         kwargs["demos"] = [*tuning.demos, *kwargs.get("demos", predictor.demos)] if site.keeps_demos else tuning.demos
     if tuning.settings:
         kwargs["config"] = tuning.settings | kwargs.get("config", {})
-    if lm and not context.current().lm:
+    if lm:
         kwargs["lm"] = _sampling_like(predictor.lm, lm)
 
 

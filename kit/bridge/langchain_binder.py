@@ -36,6 +36,7 @@ class ChatCall(ObservedCall):
     messages: list[BaseMessage]
     tools: dict[str, dict[str, Any]]
     opening: str  # Its system message, if that comes first and is plain text.
+    options: dict[str, Any] = field(default_factory=dict)
 
     @functools.cached_property
     def text(self) -> str:
@@ -235,12 +236,12 @@ class _BoundCall:
         opening = first.content if first.type == "system" and isinstance(first.content, str) else ""
         for each in active.with_outer():
             node = each.node()
-            observe = functools.partial(_observe, each, node, asks, run, model, messages, tools, opening)
+            observe = functools.partial(_observe, each, node, asks, run, model, messages, tools, opening, options)
             site, tuning, _ = each.match(observe, (node, asks, hash(opening)))
             if site and tuning:
                 self._tuned.append((site, tuning))
-                if each.binding.models and not context.current().lm:
-                    self.lm = each.binding.models.get(site.name, self.lm)
+                if each.binding.models:
+                    self.lm = each.binding.model_for(site) or self.lm
             if each.recorder:
                 call = observe()
                 self.recording = each.recorder.call(

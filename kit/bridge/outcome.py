@@ -36,7 +36,9 @@ class Outcome:
     paused: bool = False
     steps: list[Step] = field(default_factory=list)
     calls: list[PredictorCall] = field(default_factory=list)
-    observed: list[Any] = field(default_factory=list)  # Every call, whether or not it counted; kept for discovery.
+    observed: list[Any] = field(
+        default_factory=list
+    )  # Every call, whether or not it counted; for discovery and training.
     tool_calls: list[ToolCall] = field(default_factory=list)
     model_calls: list[Any] = field(default_factory=list)  # Kept only when an evaluation asks for them.
     usage: Any = None  # A `Usage`, once the row has run.

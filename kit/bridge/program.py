@@ -163,7 +163,7 @@ class Program(dspy.Module):
             raise ProgramMismatch(
                 f"{path} tunes the node {lost[0]!r}, but the graph's nodes are: {', '.join(nodes)}. {mend}"
             )
-        offered = [*models, *filter(None, [dspy.settings.lm])]
+        offered = [*self._stored_models(saved, path), *models, *filter(None, [dspy.settings.lm])]
         self.adopt(saved, {s.name: s.tuning.model.model(offered) for s in saved.call_sites if s.tuning.model})
         return self
 
@@ -249,6 +249,10 @@ class Program(dspy.Module):
         """GEPA puts one there too, which only watches and is bound to the program that it was put on."""
         own = vars(self).get("forward")
         return own is not None and not own.__module__.startswith(("kit.", "dspy.teleprompt.bootstrap_trace"))
+
+    def _stored_models(self, saved: SavedProgram, path: str | Path) -> list[dspy.BaseLM]:
+        """Those whose weights were saved with the program."""
+        return []
 
     def _tuning(self, site: CallSite) -> Tuning:
         state, (earlier, tuning) = self._state(site), self._tunings.get(site.name, ([], None))

@@ -84,6 +84,11 @@ class SavedProgram(BaseModel):
         ]
         return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
 
+    def weights(self) -> dict[str, str]:
+        """The SHA-256 of each trained local model, by its name."""
+        models = (site.tuning.model for site in self.call_sites)
+        return {model.name: model.weights for model in models if model and model.weights}
+
     def fingerprint(self) -> str:
         """A hash of every tuning. Threads record it, so a program of version 1 keeps the one that it had."""
         entries: list[Any] = [self.graph_options] if self.graph_options else []

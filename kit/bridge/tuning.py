@@ -33,6 +33,8 @@ class ModelChoice(BaseModel):
     name: str
     settings: dict[str, Any] = {}
     supplied: bool = False
+    trained_from: str | None = None
+    weights: str | None = None  # The SHA-256 of a trained local model's file, which is kept beside the program.
 
     _plain = field_validator("settings")(_only_plain)
 
@@ -41,10 +43,16 @@ class ModelChoice(BaseModel):
         given = {name: value for name, value in lm.kwargs.items() if value is not None}
         by_name = type(lm) is dspy.LM and getattr(lm, "engine", "auto") == "auto" and given.keys() <= PLAIN_SETTINGS
         settings = {name: value for name, value in given.items() if name in PLAIN_SETTINGS}
-        return cls(name=lm.model, settings=settings, supplied=not by_name or hasattr(lm, "kit_adapter"))
+        training = {"trained_from": getattr(lm, "trained_from", None), "weights": getattr(lm, "weights_digest", None)}
+        return cls(name=lm.model, settings=settings, supplied=not by_name or hasattr(lm, "kit_adapter"), **training)
 
     def model(self, offered: Iterable[dspy.BaseLM]) -> dspy.BaseLM:
         """The offered model of this name with these settings, or else one from the name alone."""
+        if self.trained_from and not self.weights:  # A hosted one is at the address of its base.
+            named = [lm for lm in offered if lm.model in (self.name, self.trained_from)]
+            offered = [lm.copy(model=self.name) for lm in named] or ([] if self.supplied else [dspy.LM(self.name)])
+            for lm in offered:
+                lm.trained_from = self.trained_from
         for lm in offered:
             if lm.model == self.name:
                 own = ModelChoice.of(lm).settings

@@ -12,7 +12,7 @@ from kit.sources import split_target
 if TYPE_CHECKING:
     from kit.evaluation.report import Report
 
-OPTIMIZERS = ("race", "labeled", "bootstrap", "random-search", "mipro", "gepa", "simba")
+OPTIMIZERS = ("race", "labeled", "bootstrap", "random-search", "mipro", "gepa", "simba", "finetune")
 
 
 class _Estimated(Exception):

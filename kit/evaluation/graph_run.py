@@ -83,7 +83,8 @@ class GraphRun:
         outcome.context, outcome.paused = self._context, self._pauses is not None
         recorder.catalog.visited.update(recorder.nodes())
         catalog, observed = recorder.catalog, [entry for entry in recorder.in_order() if entry.site]
-        outcome.observed = observed if catalog.exploring else []
+        keeps_calls = (supervision := context.current().supervision) and supervision.keep_calls
+        outcome.observed = observed if catalog.exploring or keeps_calls else []
         talk = self._conversation
         said = {"messages": talk.transcript.messages} if talk else {}  # So that no turn is taken for the prompt's own.
         for entry in observed:

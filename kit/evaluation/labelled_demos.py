@@ -44,13 +44,13 @@ def labeller(site: ChatSite, probes: Sequence[Probe], metric: Metric | None) -> 
     # Text that differs between rows and comes from none of them, such as a search's results, cannot be supplied.
     if len(pattern) < 2 or (count < 2 and patterns.total() > 1):
         return None
-    targets = {target.field for example, _ in probes for target in _targets(metric, example)} - {None}
+    targets = {target.field for example, _ in probes for target in targets_of(metric, example)} - {None}
     keys = {field: key for field in targets if field and (key := _key_in_reply(field, seen)) is not None}
     wrap = _wrapper(site, seen)
     most_texts = max(len(dict(texts_in(inputs_of(example)))) for example, _ in probes)  # More is a longer conversation.
 
     def demo(example: dspy.Example) -> Demo | None:
-        texts, labels = dict(texts_in(inputs_of(example))), _targets(metric, example)
+        texts, labels = dict(texts_in(inputs_of(example))), targets_of(metric, example)
         if not texts.keys() >= set(pattern[1::2]) or len(texts) > most_texts:
             return None
         request = "".join(texts[part] if index % 2 else part for index, part in enumerate(pattern))
@@ -61,7 +61,7 @@ def labeller(site: ChatSite, probes: Sequence[Probe], metric: Metric | None) -> 
     return demo
 
 
-def _targets(metric: Metric | None, example: dspy.Example) -> list[Target]:
+def targets_of(metric: Metric | None, example: dspy.Example) -> list[Target]:
     """A metric of the user's own does not say what it wants, so a column is then taken for the key of its name."""
     named = graders.targets(metric, example) if metric else []
     return named or [Target(name, label) for name, label in example.labels().items() if label is not None]

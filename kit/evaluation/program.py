@@ -54,6 +54,33 @@ class GraphProgram(Program):
             discover(self, list(examples), workers)
         return self
 
+    def trained_files(self) -> list[Path]:
+        """The weights of the local models that were trained for it."""
+        return sorted({file for lm in self.binding().models.values() if (file := getattr(lm, "trained_file", None))})
+
+    def save(self, path: str | Path) -> None:
+        """Trained weights go beside it."""
+        for file in self.trained_files():
+            from kit.models.local.trained import copy_into
+
+            copy_into(Path(path).parent, file)
+        super().save(path)
+
+    def reset_copy(self) -> Self:
+        """Optimizers start from this, and would try their demos on another model than the one that will serve."""
+        twin = super().reset_copy()
+        for name, stand_in in twin.stand_ins.items():
+            stand_in.lm = self.stand_ins[name].lm
+        return twin
+
+    def _stored_models(self, saved: SavedProgram, path: str | Path) -> list[dspy.BaseLM]:
+        if not saved.weights():
+            return []
+        from kit.tracking.weights import weights_of
+
+        source = self._loaded[1] if self._loaded and is_in_mlflow(path) else path  # An alias may have moved since.
+        return [as_lm(f"local:{file}") for file in weights_of(saved, source)]
+
     # Not through `dspy.Module`, whose usage tracker would take the place of those that the graph's modules start.
     def __call__(self, /, **inputs: Any) -> dspy.Prediction:
         return self.forward(**inputs)

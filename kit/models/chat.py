@@ -97,6 +97,9 @@ class DspyChatModel(BaseChatModel):
         unparsed = RunnablePassthrough.assign(parsed=lambda _: None)
         return RunnableMap(raw=model) | parsed.with_fallbacks([unparsed], exception_key="parsing_error")
 
+    def request_for(self, messages: list[BaseMessage], options: dict[str, Any]) -> lm15.Request:
+        return self._prepare(messages, None, options).request
+
     def _prepare(self, messages: list[BaseMessage], stop: Any, options: dict[str, Any]) -> Prepared:
         body = {name: value for name, value in {**options, "stop": stop}.items() if value is not None}
         body.pop("stream", None)

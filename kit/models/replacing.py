@@ -68,6 +68,14 @@ def replaced(model: BaseChatModel, options: dict[str, Any]) -> tuple[BaseChatMod
     return target.model_copy(update=watching) if watching else target, carried, asked.get("response_format")
 
 
+def request_to(lm: dspy.BaseLM, model: BaseChatModel, messages: list[BaseMessage], options: dict[str, Any]) -> Any:
+    """What `lm` would be sent in place of this call."""
+    with context.using(lm=lm):
+        _, carried, _ = replaced(model, options)
+    sent = {name: value for name, value in carried.items() if name not in _RUN_OPTIONS}
+    return DspyChatModel(dspy_lm=lm).request_for(messages, sent)
+
+
 def _tool_options(target: BaseChatModel, asked: dict[str, Any], response_format: Any) -> dict[str, Any]:
     if not (functions := offered_tools(asked)):
         return {}

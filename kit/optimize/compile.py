@@ -165,6 +165,8 @@ def _discover(student: GraphProgram, splits: Splits, search: Search, workers: in
                 break
     if not catalog.sites:
         raise nothing_found(student, probes)
+    for trainer in optimizers.trainers(search.optimizer):
+        trainer.trainable(student)  # Refuses before the test is paid for.
     search_rows = optimizers.planned_rows(search.optimizer, splits, student)
     return CostEstimate.of(probe.usage, len(probes), search_rows, len(splits.test))
 

@@ -6,6 +6,7 @@ from typing import Any
 from kit import tracking
 from kit.evaluation.log_evaluation import usage_metrics
 from kit.evaluation.records import ARTIFACT, record
+from kit.optimize.finetune.log_training import log_training
 from kit.optimize.race import Race
 from kit.optimize.result import CompileResult
 
@@ -41,6 +42,7 @@ def log_compile(run: tracking.TrackedRun, name: str, result: CompileResult, opti
             run.prompt(re.sub(r"[^A-Za-z0-9_]+", "-", f"{name} {site.name}").strip("-"), instructions)
     if isinstance(optimizer, Race):
         log_race(run, optimizer)
+    log_training(run, result.program)
     if not result.complete:
         run.fail()
 

@@ -13,18 +13,15 @@ from kit.errors import KitError, MissingExtra
 from kit.evaluation.metric import PASS_MARK, Metric, for_optimizer
 from kit.evaluation.runner import Checks, task_lm
 from kit.optimize.feedback import NodeGEPA
+from kit.optimize.finetune import Finetune
 from kit.optimize.race import Race
 from kit.optimize.splits import Splits
 
-_TRAINS_WEIGHTS = "trains a model, which a program's file cannot hold"
-_TRAIN_APART = "Train it apart, on the rows of `report.export_chats`, and then compile the prompts with that model."
 # By class name, as some are missing from DSPy's root or from one of its releases.
 _REFUSED = {
     "Ensemble": "joins several programs and tunes none. Put the vote in a node of the graph, and compile that.",
     "KNNFewShot": "chooses its demos during each call, so they cannot be saved. Use race, which covers every label.",
-    "BootstrapFinetune": f"{_TRAINS_WEIGHTS}. {_TRAIN_APART}",
-    "GRPO": f"{_TRAINS_WEIGHTS}. {_TRAIN_APART}",
-    "BetterTogether": f"{_TRAINS_WEIGHTS}. Pass its prompt optimizer alone; to chain two, compile `result.program`.",
+    "GRPO": "needs a server for reinforcement learning. Use finetune, which trains on labels and passing runs.",
     "AvatarOptimizer": "tunes only DSPy's Avatar module. Use gepa or race to write an agent's instructions.",
 }
 
@@ -54,8 +51,7 @@ def build(optimizer: Any, settings: Settings) -> Any:
             raise KitError(f"`optimizer` must be an instance of a DSPy optimizer or one of: {', '.join(_BUILDERS)}.")
         if settings.teacher_lm or settings.reflection_lm:
             raise KitError("With an optimizer of your own, give the teacher or reflection model to it instead.")
-        _check_usable(optimizer)
-        return optimizer
+        return _adapted(optimizer)
     name = optimizer.lower().replace("_", "-")
     if name not in _BUILDERS:
         raise KitError(f"There is no optimizer named {optimizer!r}. Choose from: {', '.join(_BUILDERS)}.")
@@ -63,13 +59,30 @@ def build(optimizer: Any, settings: Settings) -> Any:
         raise MissingExtra("mipro")
     if name == "gepa" and importlib.util.find_spec("gepa") is None:
         raise KitError("The package gepa has no release for Python 3.15. Use Python 3.14, or race, mipro or simba.")
-    if settings.reflection_lm and name in ("labeled", "bootstrap", "random-search"):
+    if settings.reflection_lm and name in ("labeled", "bootstrap", "random-search", "finetune"):
         raise KitError(f"{name} does not write instructions. Use race, mipro, gepa or simba with a reflection model.")
     if settings.teacher_lm and name in ("labeled", "gepa"):
         raise KitError(f"{name} bootstraps no demos, so it has no use for a teacher model. Use race.")
     if name in ("mipro", "gepa", "simba") and not (settings.reflection_lm or task_lm()):
         raise KitError(f"{name} needs a model to write instructions. Give `reflection_lm`, or --reflection-lm.")
     return _BUILDERS[name](settings)
+
+
+def _adapted(optimizer: Any) -> Any:
+    _check_usable(optimizer)
+    if isinstance(optimizer, dspy.BootstrapFinetune):
+        return Finetune.like(optimizer)
+    if isinstance(optimizer, dspy.BetterTogether):
+        optimizer = copy.copy(optimizer)
+        optimizer.optimizers = {key: _adapted(step) for key, step in optimizer.optimizers.items()}
+        if optimizer.optimizers.keys() != {"p", "w"} and type(optimizer).compile is dspy.BetterTogether.compile:
+            raise KitError("BetterTogether runs p, w and p again. Name its prompt optimizer `p` and its trainer `w`.")
+    return optimizer
+
+
+def trainers(optimizer: Any) -> list[Finetune]:
+    steps = optimizer.optimizers.values() if isinstance(optimizer, dspy.BetterTogether) else [optimizer]
+    return [step for step in steps if isinstance(step, Finetune)]
 
 
 def _check_usable(optimizer: Any) -> None:
@@ -103,13 +116,32 @@ def run(optimizer: Any, student: dspy.Module, splits: Splits) -> Any:
     lm = dspy.settings.lm or getattr(optimizer, "prompt_model", None)
     # A crashed row is a failure like any other; DSPy would give up at the tenth.
     with dspy.context(max_errors=10**9, lm=lm):
+        if isinstance(optimizer, dspy.BetterTogether):
+            return _run_together(optimizer, student, splits)
         return optimizer.compile(student, **_options(optimizer, splits))
+
+
+def _run_together(optimizer: dspy.BetterTogether, student: Any, splits: Splits) -> Any:
+    """It wants a model on every predictor, but only one that it trained belongs in the program."""
+    before = {name: stand_in.lm for name, stand_in in student.stand_ins.items()}
+    models = next(iter(trainers(optimizer)), Finetune()).models_of(student)
+    for name, stand_in in student.stand_ins.items():
+        stand_in.lm = models[name]
+    tuned = optimizer.compile(student, **_options(optimizer, splits))
+    if tuned.flag_compilation_error_occurred:
+        raise KitError("A step of BetterTogether failed, with the error that it logged above. Mend that step.")
+    for name, stand_in in tuned.stand_ins.items():
+        if not stand_in.lm or stand_in.lm.model == models[name].model:
+            stand_in.lm = before[name]
+    return tuned
 
 
 def _options(optimizer: Any, splits: Splits) -> dict[str, Any]:
     options: dict[str, Any] = {"trainset": list(splits.train)}
     if uses_val(optimizer):
         options["valset"] = list(splits.val)
+    if isinstance(optimizer, dspy.BetterTogether):
+        options["seed"] = 0  # Or it would shuffle otherwise each time, and could not resume.
     if "eval_kwargs" in inspect.signature(optimizer.compile).parameters:
         options["eval_kwargs"] = {}
     if isinstance(optimizer, dspy.BootstrapFewShotWithOptuna):
@@ -147,6 +179,10 @@ def _race(s: Settings) -> Race:
     return Race(s.metric, seed=s.seed, workers=s.workers, threshold=s.threshold, **models)
 
 
+def _finetune(s: Settings) -> Finetune:
+    return Finetune.like(Finetune(s.metric, teacher_lm=s.teacher_lm, threshold=s.threshold, num_threads=s.workers))
+
+
 def _gepa(s: Settings) -> dspy.GEPA:
     return NodeGEPA(
         s.stock_metric,
@@ -171,5 +207,6 @@ _BUILDERS: dict[str, Callable[[Settings], Any]] = {
         seed=s.seed,
     ),
     "gepa": _gepa,
+    "finetune": _finetune,
     "simba": lambda s: dspy.SIMBA(**s.bootstrapping, prompt_model=s.reflection_lm or task_lm(), num_threads=s.workers),
 }

@@ -33,8 +33,8 @@ class Search:
     def __init__(self, optimizer: Any, settings: optimizers.Settings) -> None:
         self.settings = settings
         self.scoreboard = Scoreboard(settings.metric, settings.threshold or PASS_MARK)
-        is_race = isinstance(optimizer, str) and optimizer.lower() == "race"
-        watched = settings if is_race else dataclasses.replace(settings, metric=self.scoreboard.watched)
+        is_own = isinstance(optimizer, str) and optimizer.lower() in ("race", "finetune")
+        watched = settings if is_own else dataclasses.replace(settings, metric=self.scoreboard.watched)
         self.optimizer = optimizers.build(optimizer, watched)
         self.grouping = Grouping()
         self.selection_score: float | None = None
@@ -57,6 +57,9 @@ class Search:
                 break
         self._take_notes(reserve)
         tuned = self._guarded(student, tuned, splits, reserve)
+        for trainer in optimizers.trainers(self.optimizer):
+            self.notes += trainer.notes_on(tuned)
+            self.stopped = self.stopped or trainer.stopped
         return tuned.narrowed() if student.space else tuned
 
     def _guarded(

@@ -38,10 +38,13 @@ def log_model(
         raise KitError(f"{graph!r} is not a graph in a file. Give it as FILE.py:name, with a file that exists.")
     import mlflow
 
+    from kit.bridge.saved import SavedProgram
     from kit.tracking.served import FORMAT, load_tuned, model_settings
+    from kit.tracking.weights import weights_of
 
     source = Path(path).resolve()
     load_tuned(defined_in(source, variable), program, lm if hasattr(lm, "kwargs") else None)
+    weights = weights_of(SavedProgram.read(program), program)
     files = project_files(source)
     for file in files.values():
         refuse_secrets(file)
@@ -61,7 +64,7 @@ def log_model(
             name=name,
             run_id=run_id or (run and run.id),
             python_model=str(entry),
-            artifacts={"program": str(saved)},
+            artifacts={"program": str(saved)} | {file.stem: str(file) for file in weights},
             code_paths=[str(each) for each in code.iterdir()],
             model_config=redact_value(settings),
             pip_requirements=[_requirement(each) for each in ("langgraph-dspy-kit", "dspy", "langgraph")],

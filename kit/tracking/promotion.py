@@ -8,6 +8,7 @@ from kit.bridge.saved import SavedProgram, is_in_mlflow
 from kit.errors import KitError
 from kit.tracking import registry
 from kit.tracking.registry import Stored
+from kit.tracking.weights import weights_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -100,8 +101,11 @@ def _version_of(client: MlflowClient, name: str, stored: Stored) -> str:
     if known := [version for version, held in _versions(client, name).items() if held == content]:
         return known[0]
     # A run of its own holds the copy, unmasked like a logged model's: what was tested is what is served.
+    files = weights_of(saved, stored.name)
     run_id = client.create_run(_experiment_id(client), run_name=f"promote {name}").info.run_id
     client.log_text(run_id, saved.text(), registry.ARTIFACT)
+    for file in files:
+        client.log_artifact(run_id, str(file))
     client.set_terminated(run_id)
     tags = {FINGERPRINT: saved.fingerprint(), CONTENT: content}
     source = f"runs:/{run_id}/{registry.ARTIFACT}"

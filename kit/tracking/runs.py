@@ -61,6 +61,11 @@ class TrackedRun:
         if self.id:
             self._write(name, json.dumps(redact_value(json.loads(to_json(value))), ensure_ascii=False, indent=2))
 
+    def file(self, name: str, path: Path) -> None:
+        """A file as it is, such as a model's weights."""
+        if self.id:
+            self._send("artifact", file=str(path), name=name)
+
     def figure(self, name: str, draw: Callable[[Any], object]) -> None:
         """A picture, which `draw` makes on the matplotlib `Figure` it is given."""
         if not self.id:

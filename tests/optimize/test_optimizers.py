@@ -31,6 +31,7 @@ WORKING = {
     "GEPA": lambda writer: dspy.GEPA(lambda e, p, *rest: exact(e, p), max_metric_calls=40, reflection_lm=writer),
     "SIMBA": lambda writer: dspy.SIMBA(metric=exact, max_steps=2, num_candidates=2, prompt_model=writer),
 }
+TRAINING = {"BootstrapFinetune", "BetterTogether"}  # These are in tests/training.
 
 
 def shipped():
@@ -42,7 +43,7 @@ def shipped():
     return {name: kind for name, kind in found.items() if kind.compile is not teleprompt.Teleprompter.compile}
 
 
-@pytest.mark.parametrize("name", sorted(shipped().keys() - WORKING.keys()))
+@pytest.mark.parametrize("name", sorted(shipped().keys() - WORKING.keys() - TRAINING))
 def test_the_rest_are_refused_before_any_call(name, lm):
     with pytest.raises(kit.KitError, match=name):
         kit.compile(two_steps(), exact, **SPLITS, optimizer=object.__new__(shipped()[name]))

@@ -1,7 +1,7 @@
 """Writing a SmolLM-family checkpoint as the GGUF file that llama.cpp reads, without PyTorch."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +30,11 @@ def check_convertible(folder: Path, name: str) -> None:
         )
 
 
-def convert(folder: Path, target: Path) -> None:
+def convert(folder: Path, target: Path, metadata: Mapping[str, str] = {}) -> None:
     config = _read(folder / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
+    for key, text in metadata.items():  # First, where they can be read without the vocabulary.
+        writer.add_string(key, text)
     _add_shape(writer, config)
     _add_tokenizer(writer, folder, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])

@@ -6,7 +6,7 @@ runs on can be ended without losing the fields after it.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
@@ -48,6 +48,10 @@ class Reply:
         """Whether the model, left free, would write this next."""
         token, self.cut_short = "".join(self._generate(1)), False
         return token.lstrip().startswith(start)
+
+    def draft(self) -> Generator[str]:
+        """What the model writes when left free. It is no part of the reply."""
+        yield from self._generate(self.max_tokens)
 
     def write_json(self, schema: Schema) -> Iterator[str]:
         definitions, fields = schema.get("$defs", {}), list(schema.get("properties", {}).items())

@@ -16,23 +16,62 @@ from dspy import lm15
 from kit.models import gateway, waiting
 from kit.models.failures import ModelSetupError
 from kit.models.local import weights
+from kit.models.local.finetuning import LocalProvider
 from kit.models.local.runtime import DEFAULT_MAX_TOKENS, check_supported, runtime_for
 from kit.models.local.server import exiting
 from kit.models.local.timing import timed
+from kit.models.local.trained import Training, sha256_of
 from kit.models.prices import FREE
 from kit.models.short import ShortAdapter
+from kit.private.dspy.providers import engine_of
 
 # Part of the cache key. Raise it when the same request would get another reply.
 _DECODING_VERSION = 1
+DEFAULT_CONTEXT = 8192
 
 
-def local_lm(name: str = "", *, context: int = 8192, **settings: Any) -> dspy.LM:
-    if not isinstance(context, int) or context < 256:
+def local_lm(name: str = "", *, context: int | None = None, **settings: Any) -> dspy.LM:
+    if context is not None and (not isinstance(context, int) or context < 256):
         raise ModelSetupError(f"context={context!r} needs a number of tokens, 256 or more.")
-    engine = LocalEngine(weights.checked_source(name or weights.DEFAULT_MODEL), context)
-    model = "local/" + Path(engine.source).name.removesuffix(".gguf")
     settings = {"max_tokens": DEFAULT_MAX_TOKENS, "num_retries": 0, **settings}
-    return dspy.LM(model, engine=engine, async_engine=AsyncLocalEngine(engine.source, context), **settings)
+    return LocalLM(**_serving(weights.checked_source(name or weights.DEFAULT_MODEL), context), **settings)
+
+
+def _serving(source: str, context: int | None) -> dict[str, Any]:
+    training = Training.of(Path(source))
+    context = context or (training.context if training else DEFAULT_CONTEXT)
+    return {
+        "model": "local/" + Path(source).name.removesuffix(".gguf"),
+        "engine": LocalEngine(source, context),
+        "async_engine": AsyncLocalEngine(source, context),
+    }
+
+
+class LocalLM(dspy.LM):
+    """DSPy names a trained model by copying its base with `model=`, so here that changes the weights too."""
+
+    def infer_provider(self) -> dspy.Provider:
+        engine = engine_of(self)
+        return LocalProvider(engine.source, engine.context)
+
+    def copy(self, **changes: Any) -> LocalLM:
+        if not (model := changes.get("model", "")).endswith(".gguf"):
+            return super().copy(**changes)
+        twin = super().copy(**changes | _serving(weights.checked_source(model), engine_of(self).context))
+        twin.provider = twin.infer_provider()
+        return twin
+
+    @property
+    def trained_from(self) -> str | None:
+        return (training := engine_of(self).training) and training.base_name
+
+    @property
+    def trained_file(self) -> Path | None:
+        return Path(engine_of(self).source) if self.trained_from else None
+
+    @property
+    def weights_digest(self) -> str | None:
+        return sha256_of(file) if (file := self.trained_file) else None
 
 
 class _Local:
@@ -46,8 +85,10 @@ class _Local:
 
     def __init__(self, source: str, context: int) -> None:
         self.source, self.context = source, context
-        self.kit_adapter = ShortAdapter()
-        self.cache_identity = f"llama.cpp-{_DECODING_VERSION}-{context}-{weights.version_of(source)}"
+        self.training = Training.of(Path(source))
+        self.kit_adapter = None if self.training and self.training.dspy_format else ShortAdapter()
+        version = sha256_of(Path(source)) if self.training else weights.version_of(source)  # Wherever it is saved.
+        self.cache_identity = f"llama.cpp-{_DECODING_VERSION}-{context}-{version}"
 
     def dump_state(self) -> dict[str, Any]:
         return {"source": self.source, "context": self.context}

@@ -21,6 +21,17 @@ _GUIDANCE = {
 }
 
 
+def fits(value: Any, schema: Schema) -> bool:
+    from jsonschema import Draft202012Validator
+    from referencing import Registry  # An empty one, or a `$ref` to an address would be fetched.
+    from referencing.exceptions import Unresolvable
+
+    try:
+        return Draft202012Validator(schema, registry=Registry()).is_valid(value)
+    except Unresolvable:
+        return False
+
+
 def is_free_text(schema: Schema) -> bool:
     return {name: value for name, value in schema.items() if name not in _ANNOTATIONS} == {"type": "string"}
 

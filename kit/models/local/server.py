@@ -73,6 +73,14 @@ class Server:
         with closing(http.client.HTTPConnection(self.address)) as connection:
             return _checked(json.load(self._send(connection, path, body)))
 
+    def tokens(self, text: str, *, opens_prompt: bool) -> list[int]:
+        return self.post("/tokenize", {"content": text, "add_special": opens_prompt})["tokens"]
+
+    def end_of_turn(self) -> str:
+        with closing(http.client.HTTPConnection(self.address)) as connection:
+            connection.request("GET", "/props", headers={"Authorization": f"Bearer {self._key}"})
+            return _checked(json.load(connection.getresponse()))["eos_token"]
+
     def stream(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any]]:
         """Closing the generator cancels the request."""
         with (

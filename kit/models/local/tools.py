@@ -1,7 +1,7 @@
 """Tool calls for a model whose chat template has none: one line of JSON, held to the tool's schema."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dspy import lm15
@@ -15,7 +15,11 @@ ASK_FOR_WORDS = "\nTell me in a sentence."
 _HOW_TO_CALL = 'To call one, reply with only {"tool": "NAME", "args": {...}}. If none is needed, answer in words.'
 
 
-def as_text(request: lm15.Request, small: bool = True) -> list[dict[str, str]]:
+def _as_json(name: str, arguments: Any, schema: Any) -> str:
+    return json.dumps({"tool": name, "args": arguments}, ensure_ascii=False)
+
+
+def as_text(request: lm15.Request, small: bool = True, written: Callable[..., str] = _as_json) -> list[dict[str, str]]:
     """Plain turns: the tools listed first, earlier calls as the model must write them, and results as the user's."""
     system = [request.system if isinstance(request.system, str) else _text(request.system or ())]
     if request.tools:
@@ -24,12 +28,13 @@ def as_text(request: lm15.Request, small: bool = True) -> list[dict[str, str]]:
         system.append(f"Reply in JSON: {fields}")
     messages = [{"role": "system", "content": text}] if (text := "\n".join(filter(None, system))) else []
     names: dict[str, str] = {}
+    schemas = {tool.name: tool.parameters for tool in request.tools}
     for message in request.messages:
         lines = [_text(message.parts)]
         for part in message.parts:
             if part.type == "tool_call":
                 names[part.id] = part.name
-                lines.append(json.dumps({"tool": part.name, "args": part.input}, ensure_ascii=False))
+                lines.append(written(part.name, part.input, schemas.get(part.name, {})))
             elif part.type == "tool_result":
                 lines.append(f"The {names.get(part.id, 'last')} tool says: {_text(part.content)}")
         role = {"tool": "user", "developer": "system"}.get(message.role, message.role)
@@ -39,10 +44,8 @@ def as_text(request: lm15.Request, small: bool = True) -> list[dict[str, str]]:
 
 def write_call(reply: Reply, request: lm15.Request, small: bool) -> Iterator[Any]:
     """Empty strings while it is written, and then the call. Nothing more if the model is to answer in text."""
-    choice = request.config.tool_choice or lm15.ToolChoice()
-    tools = {tool.name: tool for tool in request.tools if not choice.allowed or tool.name in choice.allowed}
-    made, required = _calls_this_turn(request), choice.mode == "required"
-    if not tools or choice.mode == "none" or not (required or _wants_a_tool(reply, request, made, small)):
+    (tools, required), made = offered(request), calls_this_turn(request)
+    if not tools or not (required or _wants_a_tool(reply, request, made, small)):
         return
     unused = [name for name in tools if name not in dict(made)] or list(tools)
     for names in (list(tools) if len(made) < _MOST_CALLS_A_TURN or not small else unused, unused):
@@ -51,11 +54,7 @@ def write_call(reply: Reply, request: lm15.Request, small: bool) -> Iterator[Any
             reply.add(json.dumps(names[0], ensure_ascii=False)[1:] + ",")
         else:
             yield from ("" for _ in reply.write_label(names, ","))
-        schema = {
-            "type": "object",
-            "additionalProperties": False,
-            **tools[json.loads(reply.text[:-1] + "}")["tool"]].parameters,
-        }
+        schema = schema_of(tools[json.loads(reply.text[:-1] + "}")["tool"]])
         reply.add(' "args":')
         yield from ("" for _ in reply.write_value(schema, schema.get("$defs", {}), "}", reply.max_tokens))
         name, arguments = json.loads(reply.text).values()
@@ -64,9 +63,24 @@ def write_call(reply: Reply, request: lm15.Request, small: bool) -> Iterator[Any
         if not required:  # It has that result already.
             reply.text, reply.cut_short = "", False
             return
+    yield as_delta(request, name, arguments)
+
+
+def offered(request: lm15.Request) -> tuple[dict[str, Any], bool]:
+    """The tools that may be called, and whether one must be."""
+    choice = request.config.tool_choice or lm15.ToolChoice()
+    tools = {tool.name: tool for tool in request.tools if not choice.allowed or tool.name in choice.allowed}
+    return {} if choice.mode == "none" else tools, choice.mode == "required"
+
+
+def schema_of(tool: Any) -> dict[str, Any]:
+    return {"type": "object", "additionalProperties": False, **tool.parameters}
+
+
+def as_delta(request: lm15.Request, name: str, arguments: Any, index: int = 0) -> lm15.ToolCallDelta:
     # The same id each time, so that the requests after it can be replayed.
     call_id = f"call_{digest([as_text(request), name, arguments], 12)}"
-    yield lm15.ToolCallDelta(json.dumps(arguments, ensure_ascii=False), 0, call_id, name)
+    return lm15.ToolCallDelta(json.dumps(arguments, ensure_ascii=False), index, call_id, name)
 
 
 def _wants_a_tool(reply: Reply, request: lm15.Request, made: list[tuple[str, Any]], small: bool) -> bool:
@@ -78,7 +92,7 @@ def _wants_a_tool(reply: Reply, request: lm15.Request, made: list[tuple[str, Any
     return len(ways) < 2 or reply.would_begin_with("{")
 
 
-def _calls_this_turn(request: lm15.Request) -> list[tuple[str, Any]]:
+def calls_this_turn(request: lm15.Request) -> list[tuple[str, Any]]:
     calls: list[tuple[str, Any]] = []
     for message in request.messages:
         new = [(part.name, part.input) for part in message.parts if part.type == "tool_call"]

@@ -58,6 +58,17 @@ def gguf_file(source: str) -> Path:
     return converted if found.is_dir() else found
 
 
+def checkpoint_folder(source: str) -> Path:
+    """The safetensors that a model is trained from."""
+    found = Path(source) if Path(source).is_absolute() else _fetch(source)
+    if not found.is_dir():
+        raise ModelSetupError(
+            f"{source} is no checkpoint, and a GGUF file cannot be trained. Name a SmolLM2 checkpoint's folder or hub "
+            f"id, such as local:{DEFAULT_MODEL}."
+        )
+    return found
+
+
 def _convert_once(folder: Path, target: Path, name: str) -> None:
     from kit.models.local.convert import check_convertible, convert
 

@@ -34,6 +34,12 @@ def chat_messages(request: lm15.Request) -> list[dict[str, Any]]:
     return messages
 
 
+def chat_body(request: lm15.Request) -> dict[str, Any]:
+    """What a request asks, in the terms of OpenAI's chat API."""
+    body = request_kwargs(request, "chat")
+    return {name: body[name] for name in ("messages", "tools", "response_format") if body.get(name)}
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A call that DSPy is about to make. In 3.4 it may be OpenAI-style keywords, with no `Request`."""

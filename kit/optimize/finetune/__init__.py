@@ -1,0 +1,3 @@
+"""Training the models of a graph's call sites."""
+
+from kit.optimize.finetune.optimizer import Finetune as Finetune
