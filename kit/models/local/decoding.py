@@ -19,6 +19,7 @@ from kit.models.local.server import Server
 
 _LEAST_FIELD_TOKENS = 16
 _MOST_BOUNDED_TOKENS = 1024
+_PLAIN_OBJECT = {"type", "title", "description", "properties", "required", "additionalProperties", "$defs"}
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\.)*')
 
 
@@ -98,14 +99,46 @@ class Reply:
             yield ""
         yield self.add(giveaways.get(self._stopped_at, text))
 
-    def write_value(self, schema: Schema, definitions: Schema, closer: str, limit: int) -> Iterator[str]:
+    def write_arguments(self, schema: Schema, closer: str) -> Iterator[str]:
+        """An object whose keys come in the model's own order.
+
+        A grammar for the whole would fix the order, and a model that began with a later key would lose the earlier.
+        """
+        definitions, left = schema.get("$defs", {}), dict(schema.get("properties", {}))
+        is_plain = schema.get("additionalProperties") is False and schema.keys() <= _PLAIN_OBJECT
+        if len(left) < 2 or not is_plain or not all(isinstance(field, dict) for field in left.values()):
+            yield from self.write_value(schema, definitions, closer, self.max_tokens)
+            return
+        required, opening, end = set(schema.get("required", ())), ' {"', "}" + closer
+        if not required:
+            start = "".join(self._generate(-1, grammar=grammar.choice_grammar((opening, " {" + end)), stop=[opening]))
+            if not self._stopped_at:
+                yield self.add(start)
+                return
+        while opening:
+            yield self.add(opening)
+            before = len(self.text)
+            if len(left) > 1:
+                yield from self.write_label(list(left), ":")
+            else:
+                yield self.add(json.dumps(*left, ensure_ascii=False)[1:] + ":")
+            field = left.pop(json.loads('"' + self.text[before:-1]))
+            closers = [","] * bool(left) + [end] * required.isdisjoint(left)
+            limit = max(_LEAST_FIELD_TOKENS, self.max_tokens - self._generated)
+            yield from self.write_value(field, definitions, closers, limit)
+            opening = ' "' if self.text.endswith(",") else ""
+
+    def write_value(self, schema: Schema, definitions: Schema, closer: str | list[str], limit: int) -> Iterator[str]:
+        """Of several closers, the model chooses."""
+        closers = [closer] if isinstance(closer, str) else closer
         for short, tokens in [(False, limit), (True, max(limit, _MOST_BOUNDED_TOKENS))]:
             text = ""
             for piece in self._generate(
-                tokens, grammar=grammar.value_grammar(schema, definitions, closer, short=short)
+                tokens, grammar=grammar.value_grammar(schema, definitions, *closers, short=short)
             ):
                 text += piece
                 yield ""
+            closer = next((each for each in closers if text.endswith(each)), closers[-1])
             with suppress(ValueError):
                 value = _finished(text, closer, schema)
                 break

@@ -62,11 +62,11 @@ def giveaways(choices: tuple[str, ...]) -> dict[str, str]:
     return found
 
 
-def value_grammar(schema: Schema, definitions: Schema, closer: str, *, short: bool = False) -> str:
+def value_grammar(schema: Schema, definitions: Schema, *closers: str, short: bool = False) -> str:
     """Any value, through the llguidance library inside llama.cpp. `short` bounds every string, list and integer."""
     whole = {**schema, "$defs": definitions}
     whole = {**(_shortened(whole) if short else whole), "x-guidance": _GUIDANCE}
-    ending = _literal(closer) if closer else ""
+    ending = f"({' | '.join(map(_literal, closers))})" if any(closers) else ""
     return f'%llguidance {{}}\nstart: " "? value {ending}\nvalue: %json {json.dumps(whole)}'
 
 

@@ -56,7 +56,7 @@ def write_call(reply: Reply, request: lm15.Request, small: bool) -> Iterator[Any
             yield from ("" for _ in reply.write_label(names, ","))
         schema = schema_of(tools[json.loads(reply.text[:-1] + "}")["tool"]])
         reply.add(' "args":')
-        yield from ("" for _ in reply.write_value(schema, schema.get("$defs", {}), "}", reply.max_tokens))
+        yield from ("" for _ in reply.write_arguments(schema, "}"))
         name, arguments = json.loads(reply.text).values()
         if (name, arguments) not in made:
             break
