@@ -8,6 +8,7 @@ from hypothesis import settings
 os.environ["DSPY_CACHEDIR"] = tempfile.mkdtemp(prefix="kit-test-cache-")
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["KIT_EMBEDDER"] = "lexical"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)

@@ -35,6 +35,7 @@ class Binding:
     tunings: dict[str, Tuning]
     models: dict[str, dspy.BaseLM]  # The models that the tunings name, by call site.
     functions: dict[str, Any] | None = None  # What runs in each node, where several graphs share the catalog.
+    indexes: dict[str, Any] = field(default_factory=dict)  # Their pools, ready to search, by call site.
     remembered: dict[Hashable, Match] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 

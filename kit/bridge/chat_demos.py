@@ -55,7 +55,7 @@ class Addition:
     def __init__(self, tuning: Tuning, tools: Collection[str], schema: str | None, with_demos: bool = True) -> None:
         notes = [f"{name}: {note}" for name, note in tuning.tool_notes.items() if name in tools]
         self.guidance = _joined(tuning.instructions, notes and "\n".join(["Notes on the tools:", *notes]))
-        examples = [(demo["request"], _turns(demo, tools, schema)) for demo in tuning.demos or () if with_demos]
+        examples = [(demo["request"], turns_of(demo, tools, schema)) for demo in tuning.demos or () if with_demos]
         self.examples = [(request, turns) for request, turns in examples if turns]
         self._turns = [message for number, each in enumerate(self.examples) for message in _as_turns(number, *each)]
         self._before_turns = _joined(self.guidance, self.examples and _ABOUT_TURNS)
@@ -85,7 +85,7 @@ class Addition:
         return [_extended(first, before=self._before_turns), *others]
 
 
-def _turns(demo: Demo, tools: Collection[str], schema: str | None) -> list[dict[str, Any]]:
+def turns_of(demo: Demo, tools: Collection[str], schema: str | None) -> list[dict[str, Any]]:
     """The model's turns in a demo; none if it calls a tool that is not offered."""
     reply: Any = demo["reply"]
     if isinstance(reply, str):

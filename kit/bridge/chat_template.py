@@ -39,6 +39,10 @@ class Template:
         systems = {tuple(str(m.text) for m in sample.prompt if m.type == "system") for sample in samples}
         self.system_varies = len(systems) > 1 or any(role == "system" for role, _ in rests[0])
 
+    @property
+    def constant_lines(self) -> list[str]:
+        return [text for _, text in self._constant if text.strip()]
+
     def request(self, prompt: Sequence[BaseMessage]) -> Any:
         """What varies, as one message's content."""
         lines = self._rest(prompt) or [line for line in _lines(prompt[-1:]) if line[1].strip()]

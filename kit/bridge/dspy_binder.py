@@ -16,7 +16,7 @@ from kit.bridge.binding import ActiveBinding, active_binding
 from kit.bridge.sites import CallSite, ObservedCall, Signature, instructions_of, same_text
 from kit.bridge.tuning import Demo, Tuning
 from kit.private.dspy import predictors as hooks
-from kit.private.patching import Plan
+from kit.private.patching import Blocking, Plan
 
 _CALLING_LINE = re.compile(r"[\w<>]+\+\d")  # As a holder, it says that nothing lasting holds the predictor.
 _NO_TEXT_FORM = re.compile(r"<[\w.]+ [^<>]*at 0x[0-9a-fA-F]+>")
@@ -108,7 +108,7 @@ class PredictorSite(CallSite):
     def fit(self, tuning: Tuning, call: PredictorCall) -> tuple[Tuning, str | None]:
         if self.first_call:
             return tuning, None
-        drift = None
+        drift, retyped = None, []
         if not self._worded_like(call) and (tuning.instructions or not self.rebuilt):
             drift = f"The instructions of {self.name} have been edited since it was tuned."
             tuning = tuning.model_copy(update={"instructions": None})
@@ -120,6 +120,8 @@ class PredictorSite(CallSite):
                 )
                 demos = [demo for demo in tuning.demos or () if _has_types(demo, retyped, call.signature)]
                 tuning = tuning.model_copy(update={"demos": demos or None})
+        if drift and tuning.pool:  # A shortcut would hide the edit, and the pool's demos may have the old types.
+            tuning = tuning.model_copy(update={"shortcut": None, "nearest": 0 if retyped else tuning.nearest})
         return tuning, drift
 
     def signature(self) -> Signature:
@@ -213,6 +215,7 @@ def _plan(predictor: dspy.Predict, kwargs: dict[str, Any]) -> Plan[dict[str, Any
 def _tuned_call(innermost: ActiveBinding, predictor: dspy.Predict, own: dict[str, Any]) -> Plan[dict[str, Any]]:
     kwargs = dict(own)
     recording: AbstractContextManager[list[Any]] = nullcontext([])
+    answer = None
     for active in innermost.with_outer():
         signature = dspy.ensure_signature(kwargs["signature"]) if "signature" in kwargs else predictor.signature
         node = active.node()
@@ -220,11 +223,17 @@ def _tuned_call(innermost: ActiveBinding, predictor: dspy.Predict, own: dict[str
         site, tuning, _ = active.match(observe, (node, signature, signature.__doc__))
         if site and tuning:
             _apply(tuning, site, active.binding.model_for(site), predictor, signature, kwargs)
+            if answer is None and (tuning.nearest or tuning.shortcut):
+                answer = yield Blocking(_use_pool, active, site, tuning, predictor, signature, kwargs)
         if active.recorder:
             call = observe()
+            call.by_shortcut = answer is not None
             recording = active.recorder.call(site, call.inputs, call)
             break
     with recording as results:
+        if answer is not None:
+            results.append(answer)
+            return answer
         try:
             results.append((yield kwargs))
         except dspy.ContextWindowExceededError:
@@ -268,6 +277,27 @@ def _apply(
         kwargs["config"] = tuning.settings | kwargs.get("config", {})
     if lm:
         kwargs["lm"] = _sampling_like(predictor.lm, lm)
+
+
+def _use_pool(
+    active: ActiveBinding, site: Any, tuning: Any, predictor: dspy.Predict, signature: Signature, kwargs: dict[str, Any]
+) -> dspy.Prediction | None:
+    """The shortcut's answer. Without one, the nearest demos are added to the call."""
+    from kit.bridge.nearest import lookup, replies, texts  # Not at the top: only a pool needs them.
+
+    inputs = {name: kwargs[name] for name in signature.input_fields if name in kwargs}
+    query = texts.of_predictor(tuning.pool, inputs)
+    if ({**predictor.config, **kwargs.get("config", {})}.get("n") or 1) > 1:
+        query = query._replace(partial=True)
+    demos, answer = lookup.look_up(
+        active.binding, site, tuning, query, lambda label: replies.prediction(label, signature)
+    )
+    if demos:
+        kwargs["demos"] = [*kwargs.get("demos", predictor.demos), *demos]
+    if answer is not None and (trace := dspy.settings.trace) is not None and dspy.settings.max_trace_size > 0:
+        trace.append((predictor, inputs, answer))
+        del trace[: -dspy.settings.max_trace_size]
+    return answer
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """The binder for LangChain: it observes each call of a chat model, and adds its call site's tuning to the prompt."""
 
+import asyncio
 import functools
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
@@ -17,11 +18,11 @@ from pydantic_core import to_jsonable_python
 
 from kit import context
 from kit.bridge import chat_demos
-from kit.bridge.binding import ActiveBinding, active_binding
+from kit.bridge.binding import ActiveBinding, Binding, active_binding
 from kit.bridge.sites import CallSite, ObservedCall, Signature
 from kit.bridge.tuning import Demo, Tuning
 from kit.private.chat_models import offered_tools, wrap_chat_calls
-from kit.private.patching import Plan, afollow, follow
+from kit.private.patching import Blocking, Plan, afollow, follow
 
 MOST_SAMPLES = 32
 LEAST_LIKENESS = 0.5
@@ -132,6 +133,8 @@ class ChatSite(CallSite):
         return tuning, None
 
     def addition(self, tuning: Tuning, tools: Collection[str], with_demos: bool) -> chat_demos.Addition:
+        if tuning.nearest:  # Its demos are this call's alone.
+            return chat_demos.Addition(tuning, tools, self.schema, with_demos)
         key = (id(tuning), with_demos, *tools)
         if (known := self.additions.get(key)) is None:
             if len(self.additions) >= 64:
@@ -229,7 +232,10 @@ class _BoundCall:
         schema = (options.get("ls_structured_output_format") or {}).get("schema")
         asks = _schema_name(schema) if schema else "tools" if tools else "reply"
         self._tuned: list[tuple[Any, Tuning]] = []
+        self.pooled: list[tuple[Binding, int]] = []  # Those of `_tuned` that have a pool.
+        self.shortcut: Any = None  # The chat model that answers in its place, if any.
         self._binding, self._messages, self.lm = active.binding, messages, None
+        self._model, self._options, self._observed = model, options, None
         self.recording: AbstractContextManager[list[Any]] = nullcontext([])
         self._structured = schema is not None
         self._tools, first = tools, messages[0]
@@ -239,20 +245,41 @@ class _BoundCall:
             observe = functools.partial(_observe, each, node, asks, run, model, messages, tools, opening, options)
             site, tuning, _ = each.match(observe, (node, asks, hash(opening)))
             if site and tuning:
+                if tuning.pool:
+                    self.pooled.append((each.binding, len(self._tuned)))
                 self._tuned.append((site, tuning))
                 if each.binding.models:
                     self.lm = each.binding.model_for(site) or self.lm
             if each.recorder:
-                call = observe()
+                call = self._observed = observe()
                 self.recording = each.recorder.call(
                     site, site.inputs_of(call) if isinstance(site, ChatSite) else {}, call
                 )
                 break
         self._is_recorded = bool(each.recorder)
 
+    def use_pools(self) -> None:
+        """Find a shortcut's answer, or else the nearest demos."""
+        for binding, position in self.pooled:
+            from kit.bridge.nearest import lookup, replies, texts  # Not at the top: only a pool needs them.
+
+            site, tuning = self._tuned[position]
+            assert tuning.pool
+            query = texts.of_chat(tuning.pool, site, self._messages)
+            as_answer = functools.partial(replies.Shortcut.of, self._model, self._options, self._tools, site.schema)
+            demos, self.shortcut = lookup.look_up(binding, site, tuning, query, as_answer)
+            self._tuned[position] = (
+                site,
+                tuning.model_copy(update={"demos": [*(tuning.demos or ()), *demos]}) if demos else tuning,
+            )
+            if self.shortcut:
+                if self._observed:
+                    self._observed.by_shortcut = True
+                return
+
     def prompt(self, with_demos: bool = True) -> list[BaseMessage]:
         messages = self._messages
-        for site, tuning in self._tuned:
+        for site, tuning in () if self.shortcut else self._tuned:
             messages = site.addition(tuning, self._tools, with_demos).added_to(messages, site.system_varies)
         return messages
 
@@ -267,9 +294,13 @@ class _BoundCall:
             results.append(dspy.Prediction(reply=chat_demos.reply_of(reply(), self._structured)))
 
     def on_its_model(self) -> AbstractContextManager[Any]:
+        if self.shortcut:  # As within a request, so that nothing counts, caches or replaces it.
+            return context.using(sending=self.shortcut)
         return context.using(lm=self.lm) if self.lm else nullcontext()
 
     def plan(self) -> Plan[list[BaseMessage]]:
+        if self.pooled:
+            yield Blocking(self.use_pools)
         with self.recording as results, self.on_its_model():
             try:
                 result = yield self.prompt()
@@ -319,7 +350,7 @@ def _generating(driver: Callable[..., Any]) -> Callable[..., Any]:
     def generate(method: Any, model: Any, prompts: list[Any], *args: Any, **options: Any) -> Any:
         if len(prompts) != 1 or (call := _bind(model, prompts[0], options, options)) is None:
             return method(model, prompts, *args, **options)
-        return driver(call.plan(), lambda messages: method(model, [_Messages(messages)], *args, **options))
+        return driver(call.plan(), lambda sent: method(call.shortcut or model, [_Messages(sent)], *args, **options))
 
     return generate
 
@@ -332,6 +363,8 @@ def _streaming(chunks_of: Callable[..., Any]) -> Callable[..., Any]:
         def start(messages: list[BaseMessage]) -> Any:
             prompt = _Bound(messages=messages)
             with call.on_its_model():  # Another model is put in by a hook that may lie outside this one.
+                if call.shortcut:
+                    return getattr(call.shortcut, method.__name__)(prompt, config, **options)
                 if call.lm:
                     return getattr(model, method.__name__)(prompt, config, **options)
                 return method(model, prompt, config, **options)
@@ -343,6 +376,7 @@ def _streaming(chunks_of: Callable[..., Any]) -> Callable[..., Any]:
 
 def _chunks(call: _BoundCall, start: Callable[[list[BaseMessage]], Any]) -> Iterator[Any]:
     seen: list[Any] = []
+    call.use_pools()
     with call.recording as results:
         try:
             with closing(start(call.prompt())) as chunks:
@@ -358,6 +392,8 @@ def _chunks(call: _BoundCall, start: Callable[[list[BaseMessage]], Any]) -> Iter
 
 async def _achunks(call: _BoundCall, start: Callable[[list[BaseMessage]], Any]) -> AsyncIterator[Any]:
     seen: list[Any] = []
+    if call.pooled:
+        await asyncio.to_thread(call.use_pools)
     with call.recording as results:
         try:
             async with aclosing(start(call.prompt())) as chunks:
@@ -380,8 +416,9 @@ def _events(method: Any, model: Any, input: Any, config: Any = None, **options: 
     call = _bind(model, input, options, lambda: ensure_config(config)) if options.get("version") == "v3" else None
     if call is None:
         return method(model, input, config, **options)
+    call.use_pools()
     with call.recording, call.on_its_model():
-        return method(model, _Bound(messages=call.prompt()), config, **options)
+        return method(call.shortcut or model, _Bound(messages=call.prompt()), config, **options)
 
 
 class _CallersOfTheRun:

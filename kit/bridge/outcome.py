@@ -24,6 +24,7 @@ class PredictorCall(NamedTuple):
     outputs: dspy.Prediction
     model_call: Any = None  # Kept only when an evaluation asks for it.
     continued: bool = False  # A later call of the same agent holds this one among its steps.
+    by_shortcut: bool = False
 
 
 @dataclass

@@ -41,6 +41,7 @@ class RunOptions:
     stand_ins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     allow_effects: bool = False
     keep_personal_data: bool = False
+    embedder: Any = None
     user: Any = None
     max_turns: int | None = None
     start: Any = None  # Checkpoints to carry on from, in a replay.
@@ -89,7 +90,9 @@ class Program(dspy.Module):
         self.stand_ins: dict[str, dspy.Predict] = {}
         self.made_by: dict[str, Any] | None = None
         self._tunings: dict[str, tuple[list[Any], Tuning]] = {}
+        self.indexes: dict[int, Any] = {}  # By the id of their pool, which they keep alive. Copies share them.
         if isinstance(graph, Tuned):
+            self.indexes = {id(index.pool): index for index in graph.kit_binding.indexes.values()}
             self.adopt(graph.kit_program, graph.kit_binding.models)
 
     @property
@@ -119,7 +122,21 @@ class Program(dspy.Module):
         """The tunings as the stand-ins have them now. Rows, files and tuned graphs all take theirs from here."""
         models = {name: stand_in.lm for name, stand_in in self.stand_ins.items() if getattr(stand_in, "lm", None)}
         tunings = {site.name: self._tuning(site) for site in self.sites}
-        return Binding(self.catalog, tunings, models, functions=self._functions() if self.space else None)
+        indexes = {name: self._index(tuning) for name, tuning in tunings.items() if tuning.pool}
+        return Binding(self.catalog, tunings, models, self._functions() if self.space else None, indexes)
+
+    def embedder_named(self, name: str) -> Any:
+        """The embedder of a saved pool. Models are made above the bridge."""
+        raise KitError("A program with a pool needs its embedder. Load it with `kit.load`.")
+
+    def _index(self, tuning: Tuning) -> Any:
+        from kit.bridge.nearest.index import opened  # Not at the top: only a pool needs it.
+
+        if tuning.pool and id(tuning.pool) not in self.indexes:
+            self.indexes[id(tuning.pool)] = opened(
+                tuning.pool, tuning.shortcut, self.embedder_named(tuning.pool.embedder)
+            )
+        return self.indexes[id(tuning.pool)]
 
     def saved(self) -> SavedProgram:
         if self._has_other_forward():
@@ -268,7 +285,7 @@ class Program(dspy.Module):
             raise KitError(f"The optimizer gave {site.name} more than a program can hold. Choose another optimizer.")
         mappings: list[Any] = [stand_in.config, stand_in.lm.kwargs if stand_in.lm else {}, *stand_in.demos]
         items = (part for mapping in mappings for item in mapping.items() for part in item)
-        return [stand_in.signature.__doc__, stand_in.lm, site.instructions, *items]
+        return [stand_in.signature.__doc__, stand_in.lm, site.instructions, *_pooled(stand_in).values(), *items]
 
     def _stand_in(self, site: CallSite, tuning: Tuning, lm: dspy.BaseLM | None) -> None:
         self.stand_ins[site.name] = site.stand_in(tuning)
@@ -284,6 +301,7 @@ class Program(dspy.Module):
         self.catalog, self.made_by, self.stand_ins, self._tunings = self._frozen(saved), saved.made_by, {}, {}
         for site, kept in zip(self.catalog.sites, saved.call_sites, strict=True):
             self._stand_in(site, kept.tuning, models.get(site.name))
+        self.binding()  # Checks the embedders now, not in the first call.
 
     def _frozen(self, saved: SavedProgram) -> FrozenCatalog:
         hashes = {node: source for node, source in saved.nodes.items() if source is not None}
@@ -300,14 +318,22 @@ def tuning_of(site: CallSite, stand_in: dspy.Predict, keep_personal_data: bool) 
         demos = [demo for demo in map(site.demo, given) if demo]
         demos = demos if demos or site.own_demos else None
     if not keep_personal_data and (wording or demos):
-        keep = str(
-            [*site.description().values(), *(info.json_schema_extra for info in site.signature().fields.values())]
-        )
+        keep = source_text(site)
         wording = {name: part and without_personal_data(part, keep) for name, part in wording.items()}
         demos = demos and [without_personal_data(demo, keep) for demo in demos]
     model = ModelChoice.of(stand_in.lm) if stand_in.lm else None
     settings = plain_settings(stand_in.config, site.name)
-    return Tuning(**wording, demos=demos, settings=settings, model=model)
+    return Tuning(**wording, demos=demos, settings=settings, model=model, **_pooled(stand_in))
+
+
+def source_text(site: CallSite) -> str:
+    """What the author wrote at a call site. Personal data that occurs there is not replaced."""
+    return str([*site.description().values(), *(info.json_schema_extra for info in site.signature().fields.values())])
+
+
+def _pooled(stand_in: dspy.Predict) -> dict[str, Any]:
+    parts = {name: value for name in ("nearest", "shortcut") if (value := getattr(stand_in, name, None))}
+    return parts and parts | {"pool": stand_in.pool}
 
 
 def _no_labelled_demo(example: dspy.Example) -> None:

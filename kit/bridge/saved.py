@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import uuid
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,8 @@ from kit.files import read_versioned
 
 VERSION = 2
 
+# In the order of the file. Each of their rows takes one line.
+_TABLES = (("shortcut", "labels"), ("shortcut", "weights"), ("pool", "demos"), ("pool", "vectors"))
 _SITE_CLASSES: dict[str, type[CallSite]] = {"dspy": PredictorSite, "langchain": ChatSite}
 
 
@@ -82,7 +85,15 @@ class SavedProgram(BaseModel):
             {"name": s.name, "library": s.library, "source": _in_lines(s.source), "tuning": _in_lines(s.tuning.parts())}
             for s in self.call_sites
         ]
-        return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+        tables: list[list[Any]] = []
+        mark = uuid.uuid4().hex
+        for tuning in (site["tuning"] for site in data["call_sites"]):
+            for part, name in _TABLES:
+                if tuning.get(part, {}).get(name):
+                    tables.append(tuning[part][name])
+                    tuning[part][name] = mark
+        first, *rest = json.dumps(data, indent=2, ensure_ascii=False).split(f'"{mark}"')
+        return "".join([first, *(_in_rows(table) + text for table, text in zip(tables, rest, strict=True)), "\n"])
 
     def weights(self) -> dict[str, str]:
         """The SHA-256 of each trained local model, by its name."""
@@ -103,6 +114,11 @@ def is_in_mlflow(source: object) -> bool:
     """Whether this names a run or a registered program. A file of the same name comes first."""
     pattern = r"(runs|models):/.+|[0-9a-f]{6,32}|[^/\\@]+@[\w-]+"
     return isinstance(source, str) and bool(re.fullmatch(pattern, source)) and not Path(source).is_file()
+
+
+def _in_rows(table: list[Any]) -> str:
+    rows = ",\n".join(f"{' ' * 12}{json.dumps(row, ensure_ascii=False)}" for row in table)
+    return f"[\n{rows}\n{' ' * 10}]"
 
 
 def _in_lines(part: dict[str, Any]) -> dict[str, Any]:

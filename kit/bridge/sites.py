@@ -25,6 +25,7 @@ class ObservedCall(ABC):
     node: str
     asks: str
     find_holder: Callable[[], str]
+    by_shortcut: bool = field(default=False, kw_only=True)
 
     @property
     def base(self) -> str:
@@ -139,6 +140,7 @@ class CallSite(ABC):
         predictor = dspy.Predict(signature.with_instructions(self.full_instructions(tuning)))
         predictor.demos = list(self.own_demos if tuning.demos is None else map(dspy.Example, tuning.demos))
         predictor.config = dict(tuning.settings)
+        predictor.pool, predictor.nearest, predictor.shortcut = tuning.pool, tuning.nearest, tuning.shortcut
         predictor.keeps_instructions = self.instructions is None
         return predictor
 

@@ -1,16 +1,19 @@
 """A tuning: what a program changes at one call site, as plain data."""
 
+import base64
 import functools
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import dspy
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
 
 from kit.errors import KitError
 
 Demo = dict[str, Any]
+
+MOST_POOLED = 100_000
 
 # None of these can carry a key, or send one elsewhere.
 PLAIN_SETTINGS = frozenset(
@@ -63,6 +66,46 @@ class ModelChoice(BaseModel):
         return dspy.LM(self.name, **self.settings)
 
 
+class Pool(BaseModel):
+    """The demos from which a call takes its nearest."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    embedder: str
+    fields: list[str] = []  # The inputs of a predictor that are compared. A chat model has only its request.
+    constant: list[str] = []  # Digests of its other inputs, or of the lines that every prompt has.
+    is_masked: bool = False  # Some personal data in it got made-up values.
+    demos: list[Demo] = Field(min_length=1, max_length=MOST_POOLED, repr=False)
+    vectors: list[str] = Field([], repr=False)  # For each demo, signed bytes in base 64.
+
+    @model_validator(mode="after")
+    def _has_a_vector_for_each_demo(self) -> Self:
+        lengths = {len(base64.b64decode(vector, validate=True)) for vector in self.vectors}
+        if (self.vectors or self.embedder != "lexical") and (len(self.vectors) != len(self.demos) or len(lengths) > 1):
+            raise ValueError("each demo of a pool needs a vector, and all of one length")
+        return self
+
+
+class Shortcut(BaseModel):
+    """A linear classifier on the vectors of a pool's embedder, which answers in the model's place when it is sure."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    least_confidence: FiniteFloat
+    least_similarity: FiniteFloat  # To the nearest demo.
+    labels: list[Demo] = Field(min_length=2, repr=False)
+    weights: list[list[FiniteFloat]] = Field(repr=False)  # For each label, with its bias last.
+
+    @functools.cached_property
+    def matrix(self) -> Any:
+        import numpy as np
+
+        return np.array(self.weights)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shortcut) and self.model_dump() == other.model_dump()  # Not the cached matrix.
+
+
 class Tuning(BaseModel):
     """Where a part is None or empty, the source's own stands."""
 
@@ -73,11 +116,28 @@ class Tuning(BaseModel):
     demos: list[Demo] | None = None
     settings: dict[str, Any] = {}
     model: ModelChoice | None = None
+    nearest: int = Field(0, ge=0)  # How many demos of the pool follow the fixed ones.
+    shortcut: Shortcut | None = None
+    pool: Pool | None = None
 
     _plain = field_validator("settings")(_only_plain)
 
+    @model_validator(mode="after")
+    def _has_its_pool(self) -> Self:
+        if (self.nearest or self.shortcut) and not self.pool:
+            raise ValueError("nearest demos and a shortcut need a pool")
+        return self
+
     def __bool__(self) -> bool:
         return self.demos is not None or any(vars(self).values())
+
+    def pooled(self) -> str:
+        """What it does with its pool, in words."""
+        size = len(self.pool.demos) if self.pool else 0
+        nearest = self.nearest and f"the {self.nearest} nearest of {size:,} demos"
+        return ", ".join(
+            filter(None, (nearest, self.shortcut and f"a shortcut for {len(self.shortcut.labels)} labels"))
+        )
 
     def parts(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)

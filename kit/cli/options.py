@@ -112,6 +112,9 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--user", help="make each row a conversation: COLUMN, simulated[:MODEL] or FILE.py:NAME")
     group.add_argument("--max-turns", type=count, metavar="N", help="the most turns that the user takes")
     group.add_argument("--keep-personal-data", action="store_true", help="leave addresses, cards and keys in demos")
+    group.add_argument(
+        "--embedder", help="for nearest demos: local, multilingual, lexical, local:MODEL or openai/MODEL"
+    )
     add_tools(parser)
 
 
@@ -223,6 +226,7 @@ def _apply_data(args: argparse.Namespace, loaded: Task) -> None:
     from kit.evaluation.scripts import load_metric, load_user
 
     loaded.keep_personal_data = loaded.keep_personal_data or args.keep_personal_data
+    loaded.embedder = args.embedder or loaded.embedder
     if args.group_by is not None:
         loaded.group_by = args.group_by
     if args.metric:

@@ -64,6 +64,8 @@ def overview(program: GraphProgram, examples: list[dspy.Example]) -> Overview:
     edges = [{"source": edge.source, "target": edge.target, "conditional": edge.conditional} for edge in drawn.edges]
     tuned = program.binding().tunings
     tunings = {site.name: text for site in program.sites if (text := _as_source(site, tuned[site.name]))}
+    for name in (name for name, tuning in tuned.items() if tuning.pool):
+        tunings[name] = f"{tunings.get(name, '')}\n# Only the saved program can add {tuned[name].pooled()}.".strip()
     if not examples:
         return Overview(
             edges, [], tunings, ["To see the call sites and their prompts, give rows: --train FILE --inputs COLUMN"]

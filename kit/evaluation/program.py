@@ -21,7 +21,7 @@ class GraphProgram(Program):
     Options: `on_interrupt(request)` answers a pause. `config` and `context` go to every run; `context` may be a
     function of the row's inputs. `max_steps` and `row_timeout` cap a row. `real_tools` may really run, `stand_ins`
     answer for others, and `allow_effects` lets all run. `keep_personal_data` leaves demos as they are. With `user`,
-    a row is a conversation of at most `max_turns`.
+    a row is a conversation of at most `max_turns`. `embedder` finds the nearest demos.
     """
 
     _loaded: tuple[str, str] | None = None  # The fingerprint of what was loaded, and where it came from.
@@ -80,6 +80,11 @@ class GraphProgram(Program):
 
         source = self._loaded[1] if self._loaded and is_in_mlflow(path) else path  # An alias may have moved since.
         return [as_lm(f"local:{file}") for file in weights_of(saved, source)]
+
+    def embedder_named(self, name: str) -> Any:
+        from kit.models.embedders import for_pool
+
+        return for_pool(name, self.options.embedder)
 
     # Not through `dspy.Module`, whose usage tracker would take the place of those that the graph's modules start.
     def __call__(self, /, **inputs: Any) -> dspy.Prediction:

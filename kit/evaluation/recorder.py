@@ -150,7 +150,8 @@ class Recorder(BaseCallbackHandler):
                 ):
                     outcome.calls[before] = outcome.calls[before]._replace(continued=True)
                 latest[name] = len(outcome.calls)
-                outcome.calls.append(PredictorCall(name, entry.attempt.node, entry.inputs, entry.results[0], sent))
+                call = PredictorCall(name, entry.attempt.node, entry.inputs, entry.results[0], sent)
+                outcome.calls.append(call._replace(by_shortcut=entry.call.by_shortcut))
                 discarded += entry.model_calls[:-1]  # Replies that did not parse.
             else:
                 discarded += entry.model_calls

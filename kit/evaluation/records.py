@@ -26,6 +26,7 @@ class RecordedRow(BaseModel):
     score: float = Field(ge=0, le=1)
     parts: dict[str, float]
     weakest: float = 1.0  # Version 1 did not record it.
+    shortcuts: list[str] = []
     feedback: str | None
     status: Literal["ok", "error"]
     error: str | None

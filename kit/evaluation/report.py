@@ -121,6 +121,18 @@ class Report:
         return groups
 
     @property
+    def shortcuts(self) -> dict[str, GroupScore]:
+        """For each call site with a shortcut, the runs in which that answered and their score."""
+        names = sorted({name for run in self._runs() for name in run.shortcuts})
+        scores = {name: [run.score for run in self._runs() if name in run.shortcuts] for name in names}
+        return {name: GroupScore(*_estimate(each), len(each)) for name, each in scores.items()}
+
+    def shortcut_lines(self) -> Iterator[tuple[str, str]]:
+        for name, answered in self.shortcuts.items():
+            share = f"{answered.rows} of {len(self.rows) * self.trials} runs"
+            yield "shortcut", f"answered for the model at {name} in {share}, which scored {answered.score:.1%}"
+
+    @property
     def latency(self) -> dict[str, float]:
         """Seconds a run, without the metric."""
         return percentiles([run.seconds for run in self._runs()])
@@ -135,7 +147,7 @@ class Report:
 
     def table(self) -> Iterator[dict[str, Any]]:
         """One flat, redacted record for each run."""
-        redactor = Redactor()
+        redactor, has_shortcuts = Redactor(), bool(self.shortcuts)
         for run in self._runs():
             total = run.usage.total
             record: dict[str, Any] = {"row": run.index, "trial": run.trial, "score": run.score}
@@ -144,6 +156,7 @@ class Report:
             record |= {f"output.{name}": value for name, value in run.outputs.items()}
             record |= {name: getattr(run, name) for name in ("error", "feedback", "failed_at", "seconds", "trace_id")}
             record |= {"calls": total.calls, "tokens": total.tokens, "dollars": total.dollars}
+            record |= {"shortcuts": ", ".join(run.shortcuts)} if has_shortcuts else {}
             yield redactor.value(plain(record))
 
     def export(self, path: str | Path) -> None:
@@ -184,6 +197,7 @@ class Report:
         }
         summary |= {"causes": dict(self.causes), "failed_steps": dict(self.failed_steps)}
         summary["parts"] = {name: part._asdict() for name, part in self.parts.items()}
+        summary["shortcuts"] = {name: answered._asdict() for name, answered in self.shortcuts.items()}
         summary["groups"] = [group._asdict() | score._asdict() for group, score in self.groups.items()]
         if self.trials > 1:
             summary |= {"pass_at_k": self.pass_at_k._asdict(), "pass_all_k": self.pass_all_k._asdict()}
@@ -208,6 +222,7 @@ class Report:
         yield from ((f"  {name}", part) for name, part in self.parts.items())
         if self.trials > 1:
             yield from ((f"pass@{self.trials}", self.pass_at_k), (f"pass^{self.trials}", self.pass_all_k))
+        yield from self.shortcut_lines()
         if self.judges:
             yield "judged by", ", ".join(self.judges)
         for column in self.group_columns if self.rows else ():

@@ -37,6 +37,7 @@ class Row:
     key: str = ""
     weakest: float = 1.0  # The lowest of the scores that were combined into `score`.
     judges: Sequence[str] = ()
+    shortcuts: Sequence[str] = ()  # The call site of each call that a shortcut answered.
     outcome: Outcome | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:

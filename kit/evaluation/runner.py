@@ -101,7 +101,7 @@ class Runner:
     def _scored(self, job: Job, outcome: Outcome) -> Row:
         row = Row(job.index, job.example, job.trial, usage=outcome.usage, seconds=outcome.seconds, outcome=outcome)
         row.trace = [(call.name, call.inputs, dict(call.outputs.items())) for call in outcome.whole_calls()]
-        row.calls = outcome.model_calls
+        row.calls, row.shortcuts = outcome.model_calls, [call.name for call in outcome.calls if call.by_shortcut]
         if outcome.error:
             row.status, row.error = "error", describe(outcome.error)
         else:

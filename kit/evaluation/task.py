@@ -49,6 +49,7 @@ class Task:
     allow_effects: bool = False
     row_timeout: float | None = None
     keep_personal_data: bool = False
+    embedder: Any = None
     user: Any = None
     max_turns: int | None = None
     min_score: float | None = None  # This and the next two are limits for `kit check`.
@@ -81,7 +82,7 @@ class Task:
     def options(self) -> dict[str, Any]:
         """The options of `GraphProgram`. What the task leaves unset does not replace a program's own."""
         always = {name: getattr(self, name) for name in ("on_interrupt", "config", "context", "max_steps")}
-        always |= {"user": self.user, "max_turns": self.max_turns}
+        always |= {"user": self.user, "max_turns": self.max_turns, "embedder": self.embedder}
         return always | self.tool_options | ({"keep_personal_data": True} if self.keep_personal_data else {})
 
     @property

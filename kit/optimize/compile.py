@@ -24,6 +24,7 @@ from kit.evaluation.program import GraphProgram, as_lm, as_program
 from kit.evaluation.report import Report
 from kit.evaluation.rows import Row, data_hash
 from kit.evaluation.runner import Checks, task_lm
+from kit.models import embedders
 from kit.models.budget import Budget
 from kit.models.factory import suggested_workers
 from kit.models.meter import meter
@@ -79,6 +80,8 @@ def compile(
     if threshold is not None and not 0 < threshold <= 1:
         raise KitError(f"`threshold` must be above 0 and at most 1, like the metric's scores, not {threshold}.")
     student = as_program(graph, on_interrupt=on_interrupt, **options).reopened()
+    if student.options.embedder is not None:
+        embedders.embedder(student.options.embedder)  # A wrong one is refused before any call is paid for.
     with context.using(lm=as_lm(lm) or context.current().lm):
         workers = workers or suggested_workers(task_lm())
         models = as_lm(teacher_lm), as_lm(reflection_lm)
@@ -195,7 +198,12 @@ def _blind_spots(program: GraphProgram, usage: Usage) -> list[str]:
 
 def _replacements(program: GraphProgram) -> list[str]:
     tunings = program.binding().tunings
-    names = [s.name for s in program.sites if tunings[s.name] != tuning_of(s, program.stand_ins[s.name], True)]
+    names = [
+        site.name
+        for site in program.sites
+        if (tuning := tunings[site.name]) != tuning_of(site, program.stand_ins[site.name], True)
+        or (tuning.pool and tuning.pool.is_masked)
+    ]
     mend = "To keep it, pass `keep_personal_data=True` or --keep-personal-data."
     return [f"Personal data or keys in the demos of {', '.join(names)} got made-up values. {mend}"] if names else []
 

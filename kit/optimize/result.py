@@ -26,10 +26,12 @@ class PredictorLine:
     new_instructions: bool = False
     remark: str = ""
     diff: str = field(default="", repr=False)
+    pooled: str = ""  # What it does with a pool, in words.
 
     def __str__(self) -> str:
         change = "new instructions" if self.new_instructions else "changed" if self.changed else "unchanged"
         counts = f"{wording.count(self.rows, 'row')}, {wording.count(self.demos, 'demo')}"
+        counts += self.pooled and f", {self.pooled}"
         return f"{self.name}: {counts}, {change}{self.remark and f' ({self.remark})'}"
 
 
@@ -98,6 +100,7 @@ class CompileResult:
         yield "verdict", self.verdict
         if self.comparison and self.comparison.worse_groups:
             yield "worse on", self.comparison.losses()
+        yield from self.after.shortcut_lines() if self.after else ()
         if self.selection_score is not None:
             yield (
                 "selection",
@@ -139,7 +142,9 @@ def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[Predicto
             site.own_demos if new.demos is None else new.demos,
             (old.instructions, old.tool_notes) != (new.instructions, new.tool_notes),
         )
-        lines.append(PredictorLine(site.name, len(site.rows), len(demos), old != new, reworded, remark, diff))
+        lines.append(
+            PredictorLine(site.name, len(site.rows), len(demos), old != new, reworded, remark, diff, new.pooled())
+        )
     late = "appeared after discovery, so it was not tuned"
     return lines + [
         PredictorLine(s.name, len(s.rows), len(s.own_demos), False, remark=late) for s in tuned.catalog.late
@@ -153,4 +158,4 @@ def _readable(site: CallSite, tuning: Tuning) -> list[str]:
         for name, value in demo.items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             lines += f"{name}: {text}".splitlines()
-    return lines
+    return [*lines, "", f"({tuning.pooled()})"] if tuning.pool else lines

@@ -1,5 +1,6 @@
 """Replacing another library's attribute, with a check that it is still what the kit takes it for."""
 
+import asyncio
 import functools
 import inspect
 from annotationlib import Format
@@ -9,7 +10,11 @@ from typing import Any
 from kit.errors import KitError
 
 # Yields each request to send, and is given its reply or its error. Serves sync and async calls alike.
-type Plan[Request] = Generator[Request, Any, Any]
+type Plan[Request] = Generator[Request | Blocking, Any, Any]
+
+
+class Blocking(functools.partial[Any]):
+    """Work that a plan yields in place of a request, so that it stays off an event loop."""
 
 
 def patch(owner: Any, name: str, takes: Iterable[str] = ()) -> Callable[[Callable[..., Any]], None]:
@@ -40,7 +45,7 @@ def follow[Request](plan: Plan[Request], send: Callable[[Request], Any]) -> Any:
         request = next(plan)
         while True:
             try:
-                reply = send(request)
+                reply = request() if isinstance(request, Blocking) else send(request)
             except BaseException as error:
                 request = plan.throw(error)
             else:
@@ -54,7 +59,7 @@ async def afollow[Request](plan: Plan[Request], send: Callable[[Request], Awaita
         request = next(plan)
         while True:
             try:
-                reply = await send(request)
+                reply = await (asyncio.to_thread(request) if isinstance(request, Blocking) else send(request))
             except BaseException as error:
                 request = plan.throw(error)
             else:

@@ -69,7 +69,8 @@ class TunedGraph(_Serving, PythonModel):
 
 def load_tuned(found: Any, program: str | os.PathLike[str], lm: dspy.BaseLM | None) -> Any:
     with dspy.context(lm=lm or dspy.settings.lm):  # The program may give this model to a call site.
-        return kit.load(Path(program), found.graph if isinstance(found, kit.Task) else found).graph
+        graph, embedder = (found.graph, found.embedder) if isinstance(found, kit.Task) else (found, None)
+        return kit.load(Path(program), graph, embedder=embedder).graph
 
 
 def model_settings(lm: Any) -> dict[str, Any]:

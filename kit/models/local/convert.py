@@ -15,7 +15,7 @@ QUANTISATION = gguf.GGMLQuantizationType.Q8_0
 
 def check_convertible(folder: Path, name: str) -> None:
     """Refuse what `convert` would turn into a model that loads and then talks nonsense."""
-    config, tokenizer = _read(folder / "config.json"), _read(folder / "tokenizer.json")
+    config, tokenizer = read_settings(folder / "config.json"), read_settings(folder / "tokenizer.json")
     splitters = [step["type"] for step in (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])]
     plain_llama = config.get("model_type") == "llama" and not config.get("rope_scaling")
     if (
@@ -31,20 +31,24 @@ def check_convertible(folder: Path, name: str) -> None:
 
 
 def convert(folder: Path, target: Path, metadata: Mapping[str, str] = {}) -> None:
-    config = _read(folder / "config.json")
+    config = read_settings(folder / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
     for key, text in metadata.items():  # First, where they can be read without the vocabulary.
         writer.add_string(key, text)
     _add_shape(writer, config)
     _add_tokenizer(writer, folder, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, weights in _tensors(folder):
+    for name, weights in tensors(folder):
         if name.endswith("q_proj.weight"):
             weights = _interleave_halves(weights, config["num_attention_heads"])
         elif name.endswith("k_proj.weight"):
             weights = _interleave_halves(weights, config["num_key_value_heads"])
         kind = QUANTISATION if weights.ndim == 2 else gguf.GGMLQuantizationType.F32
         writer.add_tensor(str(names.get_name(name, [".weight"])), gguf.quantize(weights, kind), raw_dtype=kind)
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -53,23 +57,27 @@ def convert(folder: Path, target: Path, metadata: Mapping[str, str] = {}) -> Non
         writer.close()
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+def add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
+
+
+def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    add_sizes(writer, config)
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
-    tokenizer = _read(folder / "tokenizer.json")
+    tokenizer = read_settings(folder / "tokenizer.json")
     texts = {index: text for text, index in tokenizer["model"]["vocab"].items()}
     texts |= {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
     special = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
@@ -81,11 +89,12 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def _tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
     for path in sorted(folder.glob("*.safetensors")):
         for name, tensor in gguf.utility.SafetensorsLocal(path).tensors.items():
-            kind = gguf.GGMLQuantizationType[tensor.dtype]
-            yield name, gguf.dequantize(tensor.mmap_bytes(), kind).reshape(tensor.shape)
+            if "F" in tensor.dtype:  # Whole numbers, such as positions, are no weights.
+                kind = gguf.GGMLQuantizationType[tensor.dtype]
+                yield name, gguf.dequantize(tensor.mmap_bytes(), kind).reshape(tensor.shape)
 
 
 def _interleave_halves(weights: np.ndarray, heads: int) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -45,11 +46,15 @@ def version_of(source: str) -> str:
     return digest([source, _CONVERSION_VERSION, [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]])
 
 
+def converted_file(source: str) -> Path:
+    return cache_folder() / "models" / f"{Path(source).name}-{version_of(source)[:12]}.gguf"
+
+
 def gguf_file(source: str) -> Path:
     path = Path(source)
     if path.is_absolute() and path.is_file():
         return path
-    converted = cache_folder() / "models" / f"{path.name}-{version_of(source)[:12]}.gguf"
+    converted = converted_file(source)
     if converted.exists():
         return converted
     found = path if path.is_absolute() else _fetch(source)
@@ -73,6 +78,10 @@ def _convert_once(folder: Path, target: Path, name: str) -> None:
     from kit.models.local.convert import check_convertible, convert
 
     check_convertible(folder, name)
+    write_once(target, lambda draft: convert(folder, draft))
+
+
+def write_once(target: Path, write: Callable[[Path], None]) -> None:
     draft = target.with_suffix(".draft")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +89,7 @@ def _convert_once(folder: Path, target: Path, name: str) -> None:
             if target.exists():
                 return
             try:
-                convert(folder, draft)
+                write(draft)
                 with draft.open("r+b") as file:
                     os.fsync(file.fileno())
                 draft.replace(target)
@@ -107,14 +116,20 @@ def _fetch(name: str) -> Path:
             return folder / chosen
         if all((folder / file).exists() for file in ("model.safetensors", *_SETTINGS_FILES[:3])):
             return folder
-    try:
+    with downloading(name, "a file on this machine: local:FILE.gguf"):
         return _download(repository, wanted)
+
+
+@contextmanager
+def downloading(name: str, alternative: str) -> Iterator[None]:
+    try:
+        yield
     except ModelSetupError:
         raise
     except Exception as error:
         raise ModelSetupError(
             f"Cannot download {name} from the Hugging Face hub ({str(error).strip().splitlines()[0]}). Check the name "
-            "and the connection, or name a file on this machine: local:FILE.gguf."
+            f"and the connection, or name {alternative}."
         ) from None  # not an outage to wait out
 
 

@@ -14,6 +14,8 @@ from kit.errors import KitError
 from kit.evaluation import wording
 from kit.evaluation.rows import Row
 from kit.optimize.race.coverage import Demo
+from kit.optimize.race.pooling import Pooled
+from kit.optimize.race.shortcuts import Trained
 from kit.values import digest
 
 
@@ -24,6 +26,9 @@ class Prompt:
     demos: tuple[Demo, ...] = ()
     instructions: str = ""
     drops_own_demos: bool = False
+    pooled: Pooled | None = None  # For the two below.
+    nearest: int = 0
+    shortcut: Trained | None = None
 
     @cached_property
     def worked(self) -> int:
@@ -37,6 +42,8 @@ class Prompt:
         """In words for the user: it names the candidate in progress bars, traces and plots."""
         counts = {"passing runs": self.worked, "labels": len(self.demos) - self.worked}
         parts = [f"{wording.count(count, 'demo')} from {kind}" for kind, count in counts.items() if count]
+        parts += [f"the {self.nearest} nearest demos"] * bool(self.nearest)
+        parts += [f"a shortcut for {self.shortcut.share:.0%} of calls"] if self.shortcut else []
         parts += ["new instructions"] * bool(self.instructions) + ["your demos dropped"] * self.drops_own_demos
         return " + ".join(parts) or "no change"
 
@@ -101,6 +108,9 @@ def with_prompts(program: dspy.Module, prompts: Mapping[str, Prompt]) -> dspy.Mo
                 demo.example for demo in prompt.demos if not own or _inputs_key(demo.example, predictor) not in shown
             ]
             predictor.demos = [*own, *(example.copy() for example in added)]
+        if prompt.pooled:
+            predictor.pool, predictor.nearest = prompt.pooled.pool, prompt.nearest
+            predictor.shortcut = prompt.shortcut and prompt.shortcut.shortcut
         if prompt.instructions:
             predictor.signature = predictor.signature.with_instructions(prompt.instructions)
     return tuned

@@ -44,6 +44,7 @@ class DemoPool:
         self.passes: list[tuple[Demo, Row]] = []
         self.worked: dict[str, list[Demo]] = {name: [] for name in self.signatures}
         self.labelled = {name: self._from_labels(name, {}) for name in self.signatures}
+        self._columns: dict[str, dict[str, str]] = {}
         self._threshold = threshold
 
     def add(self, runs: Sequence[tuple[Demo, Row]]) -> None:
@@ -55,8 +56,12 @@ class DemoPool:
         """Use what the runs showed: which columns a predictor knows by other names, and which rows come its way."""
         for name, signature in self.signatures.items():
             if not self.labels_suffice(name) and (columns := self._columns_for(name, signature)):
-                self.labelled[name] = self._from_labels(name, columns)
-            self.labelled[name] = self._on_branch(name) or self.labelled[name]
+                self._columns[name], self.labelled[name] = columns, self._from_labels(name, columns)
+            self.labelled[name] = self._on_branch(name, self.labelled[name])
+
+    def all_labelled(self, name: str) -> list[Demo]:
+        """From every training row, where `labelled` is from the shortlist."""
+        return self._on_branch(name, self._from_labels(name, self._columns.get(name, {}), self.coverage.rows))
 
     def labels_suffice(self, name: str) -> bool:
         """Whether the labelled rows hold every field of this predictor."""
@@ -91,13 +96,13 @@ class DemoPool:
         bar = best if plenty else NEAR_THE_BEST * best
         return [(row, run) for row, run in finished if lowest_score(run) >= bar and lowest_score(run) > LEAST_PASS]
 
-    def _from_labels(self, name: str, columns: dict[str, str]) -> list[Demo]:
+    def _from_labels(self, name: str, columns: dict[str, str], rows: Sequence[Demo] = ()) -> list[Demo]:
         if (site := self.site_labels.sites.get(name)) is not None:
-            made = ((row, site.labelled_demo(row.example)) for row in self.rows)
+            made = ((row, site.labelled_demo(row.example)) for row in rows or self.rows)
             return [replace(row, example=dspy.Example(demo)) for row, demo in made if demo is not None]
         signature = self.signatures[name]
         demos = []
-        for row in self.rows:
+        for row in rows or self.rows:
             given, labels = row.example, row.example.labels()
             inputs = {f: given[key] for f in signature.input_fields if given.get(key := columns.get(f, f)) is not None}
             outputs = {
@@ -107,15 +112,15 @@ class DemoPool:
                 demos.append(replace(row, example=dspy.Example({**inputs, **outputs})))
         return [demo for demo in demos if self.is_complete(name, demo)] or demos
 
-    def _on_branch(self, name: str) -> list[Demo]:
+    def _on_branch(self, name: str, demos: list[Demo]) -> list[Demo]:
         """The labelled demos of rows that reached this predictor, or whose label only ever led here."""
         came = [row for row, run in self.passes if any(called == name for called, _, _ in run.trace)]
         went_elsewhere = [row for row, _ in self.passes if row not in came]
         if not went_elsewhere:
-            return self.labelled[name]
+            return demos
         signs = {tag for row in came for tag in row.tags} - {tag for row in went_elsewhere for tag in row.tags}
         rows = {row.row for row in came}
-        return [demo for demo in self.labelled[name] if demo.row in rows or signs.intersection(demo.tags)]
+        return [demo for demo in demos if demo.row in rows or signs.intersection(demo.tags)] or demos
 
     def _from_passes(self, name: str) -> list[Demo]:
         steps = [(row, run, step) for row, run in self.passes for step in self._sound_steps(name, row, run)]

@@ -23,6 +23,7 @@ from kit.optimize.race.demo_pool import DemoPool
 from kit.optimize.race.graph_options import OptionProposer, OptionSelection, allowance_factor, best_teacher
 from kit.optimize.race.history import History
 from kit.optimize.race.instructions import propose_instructions
+from kit.optimize.race.pooling import pool_sites
 from kit.optimize.race.proposals import Proposer
 from kit.optimize.race.selection import Selection
 from kit.optimize.reflection import is_hosted
@@ -143,7 +144,7 @@ class Race(Teleprompter):
         val = list({digest(example.inputs()): example for example in val}.values())  # A copy is no new evidence.
         rows = interleave(map(pool.coverage.describe, rng.sample(val, len(val))), lambda row: row.tags)
         allowance = Allowance(planned, student, pool, strict=self.rows is not None)
-        proposer: Any = Proposer(pool, wordings, rng)
+        proposer: Any = Proposer(pool, wordings, rng, lambda: pool_sites(student, pool, self.notes))
         if has_options:
             proposer = OptionProposer(proposer, student, rng, self.notes)
         return (OptionSelection if has_options else Selection)(student, rows, runner, proposer, allowance)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from kit.optimize.race.candidates import Candidate, Prompt, describe
 from kit.optimize.race.coverage import Demo
 from kit.optimize.race.demo_pool import DemoPool
 from kit.optimize.race.label_balance import label_shares
+from kit.optimize.race.pooling import Pooled
 from kit.optimize.race.score_model import ScoreModel
 
 # Each first candidate's (worked demos, all demos): where the labels hold all of a predictor's fields, and where not.
@@ -22,6 +23,7 @@ FIRST_SHAPES = [
     ((0, 16), (6, 6)),
 ]
 FEW = 4
+STRONG_AGREEMENT = 0.4  # Of neighbours. Beyond it, fixed demos get only two first candidates.
 LARGEST_PROMPT = 40_000  # Characters of demos.
 RUNNERS_UP = 3  # The runners-up whose prompts the leader may borrow.
 # These move the logarithm of a demo's weights.
@@ -32,7 +34,15 @@ ALREADY_USED = -1.0
 
 
 class Proposer:
-    def __init__(self, pool: DemoPool, wordings: Sequence[Mapping[str, str]], rng: random.Random) -> None:
+    def __init__(
+        self,
+        pool: DemoPool,
+        wordings: Sequence[Mapping[str, str]],
+        rng: random.Random,
+        pool_sites: Callable[[], dict[str, Pooled]] = dict,
+    ) -> None:
+        self._pool_sites = pool_sites  # Called only if the uncompiled program leaves something to gain.
+        self.pooled: dict[str, Pooled] = {}
         self._pool, self._wordings, self._rng = pool, wordings, rng
         self._uncompiled = dict.fromkeys(pool.signatures, Prompt())
         self._shares: dict[Tag, float] = {}
@@ -44,7 +54,11 @@ class Proposer:
         """
         yield Candidate("uncompiled", self._uncompiled)
         drawn: list[dict[str, Prompt]] = []
-        for labelled_shape, worked_shape in FIRST_SHAPES:
+        self.pooled = self._pool_sites()
+        if self.pooled:
+            yield from self._first_pooled()
+        strong = {name for name, pooled in self.pooled.items() if pooled.agreement >= STRONG_AGREEMENT}
+        for labelled_shape, worked_shape in FIRST_SHAPES[:: 3 if strong == self._pool.signatures.keys() else 1]:
             self._learn_from(candidates)
             prompts = {}
             for name in self._pool.signatures:
@@ -57,6 +71,19 @@ class Proposer:
             yield _named({name: replace(prompt, drops_own_demos=name in own) for name, prompt in drawn[0].items()})
         for wording, base in zip(self._wordings, (drawn[0], self._uncompiled), strict=False):
             yield _named({name: replace(prompt, instructions=wording.get(name, "")) for name, prompt in base.items()})
+
+    def _first_pooled(self) -> Iterator[Candidate]:
+        prompts = {
+            name: Prompt(pooled=pooled, nearest=pooled.count) if pooled else Prompt(self._first_draw(name))
+            for name in self._pool.signatures
+            for pooled in [self.pooled.get(name)]
+        }
+        yield _named(prompts)
+        shortcuts = {name: pooled.shortcuts[0] for name, pooled in self.pooled.items() if pooled.shortcuts}
+        yield _named({name: replace(prompt, shortcut=shortcuts.get(name)) for name, prompt in prompts.items()})
+
+    def without_shortcut(self, candidate: Candidate, name: str) -> Candidate:
+        return _changed(candidate.prompts, name, _tidied(replace(candidate.prompts[name], shortcut=None)))
 
     def variations(self, ranked: Sequence[Candidate], model: ScoreModel, missed: Sequence[Demo]) -> list[Candidate]:
         """The leader with one predictor changed, so that calls upstream of the change are replayed from the cache."""
@@ -88,6 +115,8 @@ class Proposer:
     def unused_rows(self, candidates: Sequence[Candidate]) -> list[Demo]:
         """The training rows that are in none of these prompts, those that bootstrapping never ran first."""
         prompts = [prompt for candidate in candidates for prompt in candidate.prompts.values()]
+        if any(prompt.pooled for prompt in prompts):
+            return []
         used, ran = {demo.row for prompt in prompts for demo in prompt.demos}, {row.row for row, _ in self._pool.runs}
         if any(prompt.instructions for prompt in prompts):
             used |= ran
@@ -106,21 +135,33 @@ class Proposer:
         self, name: str, ranked: Sequence[Candidate], model: ScoreModel, missed: Sequence[Demo]
     ) -> Iterator[Prompt]:
         prompt = ranked[0].prompts[name]
-        if prompt.demos:
+        if pooled := self.pooled.get(name):
+            yield from map(_tidied, self._pooled_alternatives(name, replace(prompt, pooled=pooled)))
+        if prompt.demos and not prompt.nearest:
             worth, shape = model.demo_effects(name), (prompt.worked, len(prompt.demos))
             yield replace(prompt, demos=self._draw(name, *shape, {d: TRUST * w for d, w in worth.items()}, missed))
             if not self._pool.labels_suffice(name):
                 shape = self._widened(name, *FIRST_SHAPES[0][1])
             yield replace(prompt, demos=self._draw(name, *shape, {d: FULL_TRUST * w for d, w in worth.items()}))
             yield replace(prompt, demos=())
-        else:
+        elif not prompt.nearest:
             yield replace(prompt, demos=self._first_draw(name))
         if name in self._pool.has_own_demos:
             yield replace(prompt, drops_own_demos=not prompt.drops_own_demos)
         for wording in ({}, *self._wordings):
             yield replace(prompt, instructions=wording.get(name, ""))
         for runner_up in ranked[1 : 1 + RUNNERS_UP]:
-            yield replace(prompt, demos=runner_up.prompts[name].demos)
+            other = runner_up.prompts[name]
+            yield _tidied(replace(prompt, demos=other.demos, nearest=other.nearest, pooled=pooled))
+
+    def _pooled_alternatives(self, name: str, prompt: Prompt) -> Iterator[Prompt]:
+        pooled, pool = self.pooled[name], self._pool
+        for shortcut in (None, *pooled.shortcuts):
+            yield replace(prompt, shortcut=shortcut)
+        for count in (pooled.count // 2, pooled.count, 2 * pooled.count):
+            yield replace(prompt, demos=(), nearest=count)
+        few = pool.coverage.choose(pool.worked[name] or pool.labelled[name], FEW)
+        yield replace(prompt, demos=tuple(few), nearest=prompt.nearest or pooled.count)
 
     def _first_draw(self, name: str) -> tuple[Demo, ...]:
         labelled_shape, worked_shape = FIRST_SHAPES[0]
@@ -151,6 +192,11 @@ class Proposer:
         self._rng.shuffle(demos)
         # Spread out, because a model also leans to whatever the last few demos show.
         return tuple(interleave(demos, lambda demo: pool.coverage.rows[demo.row].tags))
+
+
+def _tidied(prompt: Prompt) -> Prompt:
+    """Without a pool that it does not use, so that equal prompts compare equal."""
+    return prompt if prompt.nearest or prompt.shortcut else replace(prompt, pooled=None)
 
 
 def _changed(prompts: dict[str, Prompt], name: str, prompt: Prompt) -> Candidate:

@@ -29,10 +29,13 @@ INSTRUCTIONS = 0.03
 HAVING_DEMOS = 0.1
 OPTION = 0.1
 ALL_OPTIONS = 0.03
+NEAREST = 0.1
+SHORTCUT = 0.1
 PRIOR_PAIRS = 40  # The evidence that it takes to outweigh USUAL_INTERACTION.
 # The gain expected before any evidence, in standard deviations of one score.
 GAIN_OF_DEMOS = 0.1
 GAIN_A_DOUBLING = 0.04
+GAIN_OF_AGREEMENT = 0.4
 
 
 class ScoreModel:
@@ -106,14 +109,17 @@ def _interaction_share(blocks: Sequence[Block], correlation: np.ndarray) -> floa
 
 
 def _prior(prompt: Prompt) -> float:
-    if not prompt.demos:
+    if not (count := (prompt.worked or len(prompt.demos)) + prompt.nearest):
         return 0.0
-    return GAIN_OF_DEMOS + GAIN_A_DOUBLING * math.log2(min(prompt.worked or len(prompt.demos), 32))
+    from_pool = GAIN_OF_AGREEMENT * prompt.pooled.agreement if prompt.pooled else 0
+    return GAIN_OF_DEMOS + GAIN_A_DOUBLING * math.log2(min(count, 32)) + from_pool
 
 
 def _kernels(prompts: Sequence[Prompt]) -> tuple[np.ndarray, np.ndarray]:
     """For one predictor's prompts: the covariance of their effects, and the correlation of their interactions."""
-    sets = [frozenset(prompt.demos) for prompt in prompts]
+    sets = [
+        frozenset((*prompt.demos, *range(prompt.nearest))) for prompt in prompts
+    ]  # A neighbour is known by its rank.
     counts = np.array([len(demos) for demos in sets])
     holds = np.array([[demo in demos for demos in sets] for demo in frozenset().union(*sets)], float)
     holds = holds.reshape(-1, len(sets))
@@ -121,11 +127,16 @@ def _kernels(prompts: Sequence[Prompt]) -> tuple[np.ndarray, np.ndarray]:
     same, same_instructions = _equal(prompts), _equal([(p.instructions, p.drops_own_demos) for p in prompts])
     both_have_demos = _equal([bool(demos) for demos in sets])
     doublings = np.log2(1 + counts)
-    same_kinds = _equal([frozenset(demo.worked for demo in demos) for demos in sets])
+    same_kinds = _equal([frozenset(demo.worked for demo in prompt.demos) for prompt in prompts])
     shape = same_kinds * np.exp(-((doublings[:, None] - doublings) ** 2) / 4)
     effects = WHOLE_PROMPT * same + DEMOS * overlap + SHAPE * shape
     effects += INSTRUCTIONS * same_instructions + HAVING_DEMOS * both_have_demos
-    return effects, 0.6 * same + 0.2 * overlap + 0.2 * both_have_demos
+    nearest = np.array([bool(prompt.nearest) for prompt in prompts])
+    answered = np.array([prompt.shortcut.share if prompt.shortcut else 0 for prompt in prompts])
+    # A prompt matters only in the calls that reach the model, and a lower threshold answers all that a higher one does.
+    asked, both_answer = np.sqrt(np.outer(1 - answered, 1 - answered)), np.minimum.outer(answered, answered)
+    effects = asked * (effects + NEAREST * np.outer(nearest, nearest)) + SHORTCUT * both_answer
+    return effects, asked * (0.6 * same + 0.2 * overlap + 0.2 * both_have_demos) + both_answer
 
 
 def _equal(values: Sequence[object]) -> np.ndarray:

@@ -19,6 +19,7 @@ CHALLENGERS_A_ROUND = 2
 HORIZON = 2  # The batches over which a challenger's expected gain is judged.
 AGREEMENT = 0.03
 CHEAPER = 0.8
+LEAST_GAIN = 0.001  # To be expected of a round, once the leader has a pool and its rows are dear.
 # Shares of the allowance.
 EARLIEST_FINISH = 0.7
 FIRST_CHECK = 0.3
@@ -53,14 +54,16 @@ class Selection:
         leader = self._race_until(0)
         if tuning_helps:
             finalists = (self._cheapest_equal(leader), leader)
-            return self._with_demos_restored(next((c for c in finalists if c.lead_over(uncompiled) > 0), early))
-        return self._with_demos_restored(leader) if self._beats(leader, uncompiled) else uncompiled
+            return self._checked(next((c for c in finalists if c.lead_over(uncompiled) > 0), early))
+        return self._checked(leader) if self._beats(leader, uncompiled) else uncompiled
 
     def best_so_far(self) -> Candidate:
         """The winner of a race that was cut short, from the scores in hand."""
         uncompiled = self.candidates[0]
         ranked = self._ranked(ScoreModel(self.candidates))
         complete = (candidate for candidate in ranked if not self._proposer.missing_demos(candidate))
+        model = next(candidate for candidate in ranked if not _shortcuts(candidate))
+        complete = (candidate for candidate in complete if not _shortcuts(candidate) or candidate.lead_over(model) > 0)
         return next((candidate for candidate in complete if shows_gain(candidate.all_gaps_to(uncompiled))), uncompiled)
 
     def _race_until(self, share_left: float) -> Candidate:
@@ -81,6 +84,8 @@ class Selection:
             model = ScoreModel([leader, *challengers])
         challengers = [c for c in challengers if min(len(c.rows), len(leader.rows)) < len(self._rows)]
         challengers.sort(key=lambda challenger: -model.expected_gain(challenger, leader, HORIZON * self._batch))
+        if any(prompt.pooled for prompt in leader.prompts.values()):
+            challengers = [c for c in challengers if model.expected_gain(c, leader, HORIZON * self._batch) > LEAST_GAIN]
         self._round += 1
         for challenger in challengers[:CHALLENGERS_A_ROUND]:
             if len(leader.rows) <= len(challenger.rows) and self._can_run(leader):
@@ -113,6 +118,18 @@ class Selection:
             else:
                 return True
         return False
+
+    def _checked(self, winner: Candidate) -> Candidate:
+        """A winner keeps a shortcut only if that beats the model which it stands in for."""
+        uncompiled = self.candidates[0]
+        for name in _shortcuts(winner):
+            twin = self._known(self._proposer.without_shortcut(winner, name))
+            self._beats(winner, twin, floor=min(self._allowance.left, 0))
+            if winner.lead_over(twin) <= 0:
+                winner = twin if twin.lead_over(uncompiled) > 0 else uncompiled
+            if winner is uncompiled:
+                break
+        return self._with_demos_restored(winner)
 
     def _with_demos_restored(self, winner: Candidate) -> Candidate:
         """A winner drops the author's demos, or leaves a predictor with none, only if that beats having them."""
@@ -181,3 +198,7 @@ class Selection:
         rows = self._runner.run(program, [row.example for row in batch], label=candidate.name)
         self._allowance.charge(candidate, rows)
         return rows
+
+
+def _shortcuts(candidate: Candidate) -> list[str]:
+    return [name for name, prompt in candidate.prompts.items() if prompt.shortcut]
