@@ -284,9 +284,11 @@ def test_even_a_babbling_agent_makes_valid_calls_and_ends(babbler, strategy, see
 def test_a_tools_arguments_come_in_the_models_own_order(babbler):
     tool = {"name": "rate", "description": "Rate.", "parameters": {"type": "object", "properties": {}}}
     tool["parameters"]["properties"] = {"best": {"type": "boolean"}, "item": {"enum": ["a", "b"]}, "unit": {"const": 1}}
+    tool["parameters"]["required"] = ["best"]
     models = (chat_model(babbler, temperature=2.0, seed=seed).bind_tools([tool]) for seed in range(16))
     orders = [list(model.invoke("Rate it.").tool_calls[0]["args"]) for model in models]
-    assert any(order != sorted(order) for order in orders) and min(map(len, orders)) < 3
+    assert any(order != sorted(order) for order in orders) and all("best" in order for order in orders), orders
+    assert min(map(len, orders)) < 3
 
 
 def test_a_large_model_is_free_to_answer_without_a_tool(babbler, monkeypatch):

@@ -112,7 +112,7 @@ class Reply:
         required, opening, end = set(schema.get("required", ())), ' {"', "}" + closer
         if not required:
             start = "".join(self._generate(-1, grammar=grammar.choice_grammar((opening, " {" + end)), stop=[opening]))
-            if not self._stopped_at:
+            if start.endswith(end):
                 yield self.add(start)
                 return
         while opening:

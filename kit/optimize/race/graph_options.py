@@ -89,6 +89,9 @@ class OptionProposer:
     def with_demos(self, candidate: Candidate, name: str, ranked: Sequence[Candidate]) -> Candidate:
         return self._under(self._prompts.with_demos(candidate, name, ranked), [candidate.options])[0]
 
+    def without_shortcut(self, candidate: Candidate, name: str) -> Candidate:
+        return self._under(self._prompts.without_shortcut(candidate, name), [candidate.options])[0]
+
     def with_earlier_values(self, candidate: Candidate, name: str) -> list[Candidate]:
         values = self._student.space[name]
         earlier = values[: list(map(repr, values)).index(repr(candidate.options[name]))]
