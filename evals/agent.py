@@ -42,7 +42,7 @@ def row(request: str, count: int, item: str, recipient: str, skill: str = "") ->
     return {"request": request, "moved": moved, "solution": solution}
 
 
-def generate(rng: random.Random) -> list[dict[str, Any]]:
+def generate(rng: random.Random, count: int = TRAIN + VAL + TEST) -> list[dict[str, Any]]:
     """Of each six requests, four are plain gifts, one asks for too much, and one needs a skill."""
 
     def gifts(counts: range) -> list[dict[str, Any]]:
@@ -51,7 +51,7 @@ def generate(rng: random.Random) -> list[dict[str, Any]]:
     skilled = [row(request, 3, "coins", "Warden", "tolls") for request in TOLLS]
     skilled += [row(rng.choice(WELCOMES).format(player), 2, "apples", player, "welcome") for player in OTHERS]
     kinds = [iter(rng.sample(kind, len(kind))) for kind in (gifts(range(2, 10)), gifts(range(11, 14)), skilled)]
-    return [next(kinds[[0, 0, 1, 0, 0, 2][number % 6]]) for number in range(TRAIN + VAL + TEST)]
+    return [next(kinds[[0, 0, 1, 0, 0, 2][number % 6]]) for number in range(count)]
 
 
 def with_demo(labels: dict[str, Any], rng: random.Random) -> dict[str, Any]:
@@ -74,8 +74,12 @@ def metric(example: dspy.Example, prediction: dspy.Prediction, trace: Any = None
     return dspy.Prediction(score=moved == example.moved and prediction.status == "done", feedback=feedback)
 
 
-_rng = random.Random(0)
-rows = kit.examples([with_demo(labels, _rng) for labels in generate(_rng)], inputs="request")
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    rng = random.Random(seed)
+    labelled = [with_demo(labels, rng) for labels in generate(rng, TRAIN + VAL + test)]
+    return cut(kit.examples(labelled, inputs="request"), TRAIN, VAL)
+
+
 graph = build(TOOLS, max_turns=4, checkpointer=kit.checkpointer(".kit/threads.db"))
 task = kit.Task(
     graph=graph,
@@ -83,5 +87,5 @@ task = kit.Task(
     lm=kit.lm("local", max_tokens=64),
     config={"configurable": {"sender": SENDER, "world": World(".kit/inventory.db")}},
     context=lambda inputs: {"world": World()},  # Each evaluated row gets a world of its own.
-    **cut(rows, TRAIN, VAL),
+    **sample(),
 )

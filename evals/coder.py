@@ -11,11 +11,12 @@ import dspy
 
 import kit
 from evals.functions import Function, failed_test, generate
+from evals.splits import cut
 from graphs.coder import graph
 from kit.files import write_atomically
 from programs.workspace import replace_once
 
-SPLITS = {"train": slice(0, 24), "val": slice(24, 42), "test": slice(42, 66)}
+TRAIN, VAL, TEST = 24, 18, 24
 HELPERS = [
     "def is_blank(line):\n    return not line.strip()\n",
     "def last(items):\n    return items[-1]\n",
@@ -41,9 +42,8 @@ def project(number: int, function: Function) -> dict[str, Any]:
     }
 
 
-def split(name: str) -> list[dspy.Example]:
+def with_workspaces(rows: list[dict[str, Any]]) -> list[dspy.Example]:
     """The rows of a split, with their workspaces written afresh."""
-    rows = PROJECTS[SPLITS[name]]
     for row in rows:
         for path, text in row["files"].items():
             write_atomically(Path(row["workspace"], path), text)
@@ -59,9 +59,10 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
     return dspy.Prediction(score=failure is None, feedback=failure)
 
 
-PROJECTS = [project(number, function) for number, function in enumerate(generate(66))]
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    projects: list[Any] = [project(*pair) for pair in enumerate(generate(TRAIN + VAL + test, seed))]
+    return {name: functools.partial(with_workspaces, rows) for name, rows in cut(projects, TRAIN, VAL).items()}
+
+
 checks = {"choose": lambda example, step: step.update.get("path") == example.faulty_file}
-train, val, test = (functools.partial(split, name) for name in SPLITS)
-task = kit.Task(
-    graph=graph, metric=metric, checks=checks, train=train, val=val, test=test, lm=kit.lm("local", max_tokens=96)
-)
+task = kit.Task(graph=graph, metric=metric, checks=checks, lm=kit.lm("local", max_tokens=96), **sample())

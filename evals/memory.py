@@ -5,7 +5,7 @@ A scene is played line by line to one character with an empty memory, which is c
 
 import random
 import sqlite3
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 import dspy
@@ -83,6 +83,11 @@ builder.add_edge(START, "next_line").add_edge("next_line", "character").add_edge
 builder.add_conditional_edges("consolidate", lambda state: bool(state["lines"]), {True: "next_line", False: END})
 graph = builder.compile(store=SqliteStore(sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)))
 
-things = random.Random(0).sample(THINGS, TRAIN + VAL + TEST)
-rows = kit.examples([scene(number, thing) for number, thing in enumerate(things)], inputs="lines")
-task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **cut(rows, TRAIN, VAL))
+
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    things = cycle(random.Random(seed).sample(THINGS, TRAIN + VAL + TEST))
+    numbers = range(6000 * seed, 6000 * seed + TRAIN + VAL + test)
+    return cut(kit.examples([scene(number, next(things)) for number in numbers], inputs="lines"), TRAIN, VAL)
+
+
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **sample())

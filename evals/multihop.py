@@ -9,6 +9,7 @@ import dspy
 
 import kit
 from evals.encyclopedia import generate
+from evals.splits import cut
 from graphs.multihop import build
 from programs.multihop import is_good_query
 from programs.search import Search
@@ -27,6 +28,13 @@ def metric(example: dspy.Example, prediction: dspy.Prediction, trace: Any = None
     """Exact match. A run that is to become a demo comes with its trace, and must also have asked good queries."""
     queries = [outputs["name"] for _, _, outputs in trace or [] if "name" in outputs]
     return exact_match(example, prediction) and all(is_good_query(example.question, query) for query in queries)
+
+
+def sample(seed: int, test: int = TEST) -> dict[str, Any]:
+    """Another encyclopedia, with its questions and a graph that searches it."""
+    book = generate(TRAIN + VAL + test, seed)
+    splits = cut(kit.examples(book.questions, inputs="question"), TRAIN, VAL)
+    return splits | {"graph": build(Search(lambda: book.passages))}
 
 
 # A report puts each failed row down to the first step whose check fails.

@@ -23,6 +23,12 @@ def problem(a: int, b: int, c: int, kind: int) -> dict[str, Any]:
     return {"task": text, "answer": answer}
 
 
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    numbers = random.Random(seed).sample(list(product(range(2, 10), repeat=3)), TRAIN + VAL + test)
+    problems = [problem(a, b, c, number % 3) for number, (a, b, c) in enumerate(numbers)]
+    return cut(kit.examples(problems, inputs="task"), TRAIN, VAL)
+
+
 # One worked conversation shows a small model how the turns go. No row has its numbers.
 instructor, solver = cast("a shopkeeper", "a bookkeeper")
 chat: list[str] = []
@@ -34,8 +40,6 @@ for instruction, solution in [("Add 10 and 1.", "10 + 1 = 11"), ("Multiply 11 by
 # Not last, since a small model leans to its last demo and would stop after one step.
 instructor.demos.insert(0, dspy.Example(task=worked, chat=chat, instruction="DONE"))
 
-numbers = random.Random(0).sample(list(product(range(2, 10), repeat=3)), TRAIN + VAL + TEST)
-rows = kit.examples([problem(a, b, c, number % 3) for number, (a, b, c) in enumerate(numbers)], inputs="task")
 graph = build(instructor, solver, max_turns=3)
 metric = kit.graders.numeric("solution", "answer")
-task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **cut(rows, TRAIN, VAL))
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **sample())

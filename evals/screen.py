@@ -32,9 +32,9 @@ def request(rng: random.Random) -> tuple[str, dict[str, Any]]:
     return rng.choice(SWITCHES).format(name, "off" if DEFAULTS[name] else "on"), {name: not DEFAULTS[name]}
 
 
-def splits(train: int = TRAIN, val: int = VAL, test: int = TEST, seed: int = 0) -> dict[str, Any]:
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
     rng, made = random.Random(seed), {}
-    for (split, layouts), count in zip(LAYOUTS.items(), (train, val, test), strict=True):
+    for (split, layouts), count in zip(LAYOUTS.items(), (TRAIN, VAL, test), strict=True):
         distinct: dict[tuple[str, str], dict[str, Any]] = {}
         while len(distinct) < count:
             (text, wanted), layout = request(rng), rng.choice(layouts)
@@ -52,4 +52,4 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
 
 browser = Browser()
 graph = build(browser, max_turns=6, checkpointer=kit.checkpointer(".kit/threads.db"))
-task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **splits())
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **sample())

@@ -29,10 +29,8 @@ KINDS = [
     ((), "Who owns {company}?", "company", None),
 ]
 
-book = generate(companies=TRAIN + VAL + TEST).passages
 
-
-def row(number: int, facts: dict[str, str]) -> dict[str, Any]:
+def row(number: int, facts: dict[str, str], book: dict[str, str]) -> dict[str, Any]:
     earlier, question, about, asked = KINDS[number % len(KINDS)]
     turn = zip(("user", "assistant"), earlier, strict=False)
     messages = [{"role": role, "content": text.format(**facts)} for role, text in turn]
@@ -53,11 +51,17 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> Any:
     return kit.graders.exact_match()(example, prediction)
 
 
-firms = [match.groupdict() for text in book.values() if (match := COMPANY.match(text))]
-everything = [firm | next(PERSON.finditer(book[firm["founder"]])).groupdict() for firm in firms]
-rows = kit.examples([row(*pair) for pair in enumerate(everything)], inputs=["messages", "question"])
-known = [facts for facts, labels in zip(everything, rows, strict=True) if "answer" in labels]
-companies, people = ({facts[key]: book[facts[key]] for facts in known} for key in ("company", "founder"))
-sources = {"companies": Search(lambda: companies), "people": Search(lambda: people)}
-graph = build(sources, checkpointer=kit.checkpointer(".kit/threads.db"))
-task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=24), **cut(rows, TRAIN, VAL))
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    """The splits, and a graph whose sources hold what they ask about."""
+    book = generate(TRAIN + VAL + test, seed).passages
+    firms = [match.groupdict() for text in book.values() if (match := COMPANY.match(text))]
+    everything = [firm | next(PERSON.finditer(book[firm["founder"]])).groupdict() for firm in firms]
+    rows = kit.examples([row(*pair, book) for pair in enumerate(everything)], inputs=["messages", "question"])
+    known = [facts for facts, labels in zip(everything, rows, strict=True) if "answer" in labels]
+    companies, people = ({facts[key]: book[facts[key]] for facts in known} for key in ("company", "founder"))
+    sources = {"companies": Search(lambda: companies), "people": Search(lambda: people)}
+    return cut(rows, TRAIN, VAL) | {"graph": build(sources, checkpointer=kit.checkpointer(".kit/threads.db"))}
+
+
+task = kit.Task(metric=metric, lm=kit.lm("local", max_tokens=24), **sample())
+graph = task.graph

@@ -11,3 +11,4 @@ from evals import coder
 from graphs.supervisor import graph
 
 task = dataclasses.replace(coder.task, graph=graph, checks=None)
+sample = coder.sample

@@ -3,6 +3,8 @@
 The person of an evaluation accepts whatever arrives, so the score is the team's alone.
 """
 
+from typing import Any
+
 import dspy
 
 import kit
@@ -22,20 +24,23 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
     return dspy.Prediction(score=works and delivered, works=works, delivered=delivered, feedback=feedback)
 
 
-requests = [
-    {
-        "request": f"Write a Python function {function.name}({function.parameter}) that returns {function.returns}.",
-        "function": function.name,
-        "tests": function.tests,
-    }
-    for function in generate(TRAIN + VAL + TEST, seed=1)
-]
-rows = kit.examples(requests, inputs="request")
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    requests = [
+        {
+            "request": f"Write a Python function {each.name}({each.parameter}) that returns {each.returns}.",
+            "function": each.name,
+            "tests": each.tests,
+        }
+        for each in generate(TRAIN + VAL + test, 1 + seed)
+    ]
+    return cut(kit.examples(requests, inputs="request"), TRAIN, VAL)
+
+
 graph = build(checkpointer=kit.checkpointer(".kit/threads.db"))
 task = kit.Task(
     graph=graph,
     metric=metric,
     on_interrupt=lambda request: STOP_WORD,
     lm=kit.lm("local", max_tokens=96),
-    **cut(rows, TRAIN, VAL),
+    **sample(),
 )

@@ -36,8 +36,8 @@ def labelled(ticket: str, category: str, number: int) -> dict[str, str]:
     return {"ticket": ticket, "category": category, **drafting, "draft": draft, "objection": objection}
 
 
-def rows(part: slice) -> list[dspy.Example]:
-    rng = random.Random(0)
+def rows(part: slice, seed: int = 0) -> list[dspy.Example]:
+    rng = random.Random(seed)
     pairs = [(ticket, name) for name, texts in TICKETS.items() for ticket in rng.sample(texts, len(texts))[part]]
     return kit.examples((labelled(*pair, number) for number, pair in enumerate(pairs)), inputs="ticket")
 
@@ -56,6 +56,11 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
     )
 
 
+def sample(seed: int = 0) -> dict[str, Any]:
+    """A seed only deals the same tickets out anew."""
+    return {name: rows(part, seed) for name, part in PER_CATEGORY.items()}
+
+
 graph = build(deliver, checkpointer=kit.checkpointer(".kit/threads.db"))
-splits: dict[str, Any] = {name: rows(part) for name, part in PER_CATEGORY.items()}
+splits = sample()
 task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **splits)

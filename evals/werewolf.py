@@ -4,6 +4,7 @@ With the model on both sides, compiling could raise the village's score by makin
 """
 
 import random
+from typing import Any
 
 import dspy
 
@@ -33,6 +34,10 @@ def metric(example: dspy.Example, prediction: dspy.Prediction) -> dspy.Predictio
     return dspy.Prediction(score=1 - len(free) / len(wolves), village_won=not free, feedback=feedback)
 
 
-rows = kit.examples([{"seed": seed} for seed in range(TRAIN + VAL + TEST)], inputs="seed")
+def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    games = [{"seed": 10_000 * seed + number} for number in range(TRAIN + VAL + test)]
+    return cut(kit.examples(games, inputs="seed"), TRAIN, VAL)
+
+
 graph = build({"wolf": ByLot(), "seer": Player("seer"), "villager": Player("villager")})
-task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **cut(rows, TRAIN, VAL))
+task = kit.Task(graph=graph, metric=metric, lm=kit.lm("local", max_tokens=48), **sample())

@@ -42,10 +42,10 @@ def problem(number: int, rng: random.Random) -> dict[str, Any]:
     return {"question": question.format(**values), "answer": calculate.function(expression), **labels}
 
 
-def splits() -> dict[str, Any]:
-    rng = random.Random(1)
+def splits(seed: int = 0, test: int = TEST) -> dict[str, Any]:
+    rng = random.Random(1 + seed)
     distinct: dict[str, dict[str, Any]] = {}
-    while len(distinct) < TRAIN + VAL + TEST:
+    while len(distinct) < TRAIN + VAL + test:
         row = problem(len(distinct), rng)
         distinct[row["question"]] = row
     return cut(kit.examples(distinct.values(), inputs="question"), TRAIN, VAL)

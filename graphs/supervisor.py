@@ -54,7 +54,7 @@ def build(*, max_retries: int = 2, checkpointer: Any = None) -> CompiledStateGra
         return State(workspace=workspace, at=at, steps=[], notes=[], edit=None, diff="", status=values["status"])
 
     def work(state: State) -> State:
-        briefed = Command(update={"task": "\nNote: ".join([state["task"], *state["notes"]])})
+        briefed: Command = Command(update={"task": "\nNote: ".join([state["task"], *state["notes"]])})
         at, values, ended = advance(worker, state["at"], briefed if state["notes"] else None, PAUSES)
         name, report = describe(values, ended)
         steps = [*state["steps"], Step(name=name, report=report, before=state["at"])]

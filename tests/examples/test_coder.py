@@ -225,7 +225,7 @@ def test_graded_code_that_never_returns_fails_at_the_timeout(monkeypatch):
 
 
 def test_an_evaluation_grades_the_edit_and_applies_nothing():
-    rows, known = evaluation.split("test")[:6], {function.name: function for function in generate(66)}
+    rows, known = evaluation.sample()["test"]()[:6], {function.name: function for function in generate(66)}
 
     def reply(prompt):
         row = next(row for row in rows if row.task == prompt.inputs["task"])

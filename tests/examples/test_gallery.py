@@ -19,6 +19,7 @@ from evals.functions import generate
 from evals.word_problems import splits
 from kit.cli.main import main
 from kit.testing import ModelServer, scripted_lm
+from programs.settings_site import DEFAULTS
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/gallery.md").read_text()
@@ -30,7 +31,7 @@ FIXED = {
     "calls": {"tool_calls": [{"name": "submit", "args": {"answer": "1"}}]},
 }
 # The designs whose rows label no step's output, each with enough rows for some run to pass and become a demo.
-UNLABELLED = {"coder": 2, "memory": 2, "team": 2, "roleplay": 6, "werewolf": 12}
+UNLABELLED = {"coder": 2, "memory": 2, "team": 2, "roleplay": 6, "werewolf": 12, "supervisor": 2, "screen": 4}
 # How each design's thread stands once `reply` has played it.
 ENDINGS = {
     "multihop": [None],
@@ -45,7 +46,12 @@ ENDINGS = {
     "team": ["waiting"],
     "roleplay": ["done"],
     "werewolf": ["village won", "wolves won"],
+    "supervisor": ["waiting"],
+    "screen": ["done", "stuck"],
+    "evolve": ["waiting"],
 }
+# `evolve` has its own tests, as an evaluation of it needs leave to run code. A browser makes `screen` slow.
+COMMANDS = [pytest.param(name, marks=[pytest.mark.slow] * (name == "screen")) for name in ENDINGS if name != "evolve"]
 
 
 def reply(prompt):
@@ -69,6 +75,16 @@ def reply(prompt):
         case ["solution"]:
             a, b, c = map(int, re.findall(r"\d+", given["instruction"]))
             return {"solution": str((a + b) * c)}
+        case ["verdict", "note"]:
+            return {"verdict": "continue", "note": ""}
+        case ["action", "element", "text"]:
+            name = next(name for name in DEFAULTS if name in given["request"])
+            action, element = {"none yet": ("click", name), f"clicked {name}": ("click", "Save")}.get(
+                given["steps"], ("done", "Save")
+            )
+            return {"action": action, "element": element, "text": ""}
+        case ["source"]:
+            return {"source": "def answer(question):\n    return 'Pelgus'"}
         case ["say"]:
             return {"say": " ".join(re.findall(r"in secret\): (\w+ is a wolf\.)", prompt.text)) or "Hm."}
         case ["vote"]:
@@ -95,6 +111,14 @@ def test_splits_are_seeded_and_share_no_input_and_loading_writes_nothing(name):
 
 
 @pytest.mark.parametrize("name", gallery.DESIGNS)
+def test_the_benchmark_draws_other_rows_and_enough_of_them(name):
+    task, own = gallery.fresh_task(name, seed=1), import_module(f"evals.{name}").sample(0)["test"]
+    train, val, test = ([repr(row.inputs()) for row in task.split(part)] for part in ("train", "val", "test"))
+    assert len(set(test) - {*train, *val}) == (gallery.DESIGNS[name] or 20)
+    assert len(set(test) - {repr(row.inputs()) for row in (own() if callable(own) else own)}) > len(test) / 2
+
+
+@pytest.mark.parametrize("name", ENDINGS)
 def test_the_docs_picture_has_the_graphs_edges(name):
     graph = getattr(import_module(f"graphs.{name}"), "graph", None) or import_module(f"evals.{name}").graph
     drawn = set()
@@ -104,7 +128,7 @@ def test_the_docs_picture_has_the_graphs_edges(name):
     assert drawn == {(edge.source, edge.target, edge.conditional) for edge in graph.get_graph().edges}
 
 
-@pytest.mark.parametrize("name", gallery.DESIGNS)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_show_compile_eval_and_run(name, monkeypatch, capsys):
     module = import_module(f"evals.{name}")
     monkeypatch.setattr(module, "task", task := runpy.run_path(module.__file__)["task"])
@@ -129,7 +153,7 @@ def test_show_compile_eval_and_run(name, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", gallery.DESIGNS)
+@pytest.mark.parametrize("name", ENDINGS)
 def test_the_docs_commands_work_in_a_new_project_and_process(name):
     assert main(["init"]) == 0
     with ModelServer(reply) as server:
@@ -148,12 +172,16 @@ def test_the_docs_commands_work_in_a_new_project_and_process(name):
                     assert ending(kit("threads", *words)) == "sent"
                 case _:
                     subprocess.run(line, shell=True, check=True)
-        result = kit("compile", f"evals/{name}.py", "--limit", "4", "--optimizer", "bootstrap")
+        leave = ["--on-interrupt", "true"] * (name == "evolve")
+        result = kit("compile", f"evals/{name}.py", "--limit", "4", "--optimizer", "bootstrap", *leave)
     assert (result["before"]["errors"], result["after"]["errors"]) == (0, 0)
 
 
 def test_the_benchmarks_fill_every_column():
     lm = scripted_lm(reply)
     assert gallery.measure("rewoo", None, 2, lm).endswith("| 2.0 | solved 2 |")
+    compiled = gallery.measure("rewoo", "race", 2, lm).strip("| ").split(" | ")
+    assert len(compiled) == len(gallery.COLUMNS) and all(compiled)
+    assert "calls" in gallery.measure("multihop_options", "race", 2, lm, estimate=True)
     for name in arithmetic.DESIGNS:
         assert len(arithmetic.measure(name, splits()["test"][:1], lm)) == len(arithmetic.COLUMNS) - 1

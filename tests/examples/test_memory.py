@@ -211,6 +211,6 @@ def test_a_faultless_reader_passes_every_kind_of_scene_and_a_deaf_one_none():
     before = everything_in(evaluation.graph.store)
     for reply, score in [(reader, 1), ("???", 0)]:
         with dspy.context(lm=scripted_lm(reply)):
-            report = kit.evaluate(evaluation.graph, evaluation.metric, evaluation.rows[:6])
+            report = kit.evaluate(evaluation.graph, evaluation.metric, evaluation.task.train[:6])
         assert (report.score, report.errors) == (score, 0)
     assert everything_in(evaluation.graph.store) == before

@@ -53,7 +53,7 @@ def test_a_second_task_on_a_thread_starts_afresh():
 
 @pytest.mark.parametrize(("offset", "score"), [(0, 1), (1, 0)])
 def test_the_last_solution_is_graded_and_not_the_done_signal(offset, score):
-    row = evaluation.rows[0]
+    row = evaluation.task.train[0]
     replies = [{"instruction": "Do it."}, {"solution": f"1 + 1 = {row.answer + offset}"}, {"instruction": "DONE"}]
     with dspy.context(lm=scripted_lm(replies)):
         assert kit.evaluate(evaluation.graph, evaluation.metric, [row]).score == score

@@ -9,7 +9,7 @@ from PIL import Image
 
 import kit
 from evals.screen import LAYOUTS as SPLIT_LAYOUTS
-from evals.screen import browser, metric, splits
+from evals.screen import browser, metric, sample
 from graphs.screen import build
 from kit.models.vision import reads_images
 from kit.runtime.threads import Threads
@@ -126,7 +126,7 @@ def test_a_fork_gets_the_page_as_it_was_at_its_checkpoint():
 
 
 def test_rows_run_side_by_side_on_layouts_that_no_other_split_has():
-    made = splits()
+    made = sample()
     assert sorted(layout for rows in made.values() for layout in {row.layout for row in rows}) == sorted(LAYOUTS)
     assert {row.layout for row in made["test"]} == set(SPLIT_LAYOUTS["test"])
 

@@ -131,7 +131,7 @@ def test_the_hidden_tests_grade_the_same_rows_with_and_without_it_and_no_thread_
                 return {"old": "n - ", "new": "n + " if "Note: Add." in given["task"] else "n * "}
         return {"verdict": "redo edit" if "n *" in given["steps"][-1] else "continue", "note": "Add."}
 
-    rows = [row for row in alone.split("test") if "plus" in row.task][:2]
+    rows = [row for row in alone.sample()["test"]() if "plus" in row.task][:2]
     reports = [
         kit.evaluate(each.task.graph, each.task.metric, rows, lm=scripted_lm(reply)) for each in (alone, supervised)
     ]

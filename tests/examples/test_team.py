@@ -74,5 +74,5 @@ def test_an_unreadable_reply_ends_the_chat(field):
 def test_the_score_needs_working_code_that_was_delivered(version, approved, score):
     reply = GOOD | {"code": getattr(generate(66, seed=1)[0], version), "approved": approved}
     with dspy.context(lm=scripted_lm(reply)):
-        report = kit.evaluate(evaluation.graph, evaluation.metric, evaluation.rows[:1], **evaluation.task.options)
+        report = kit.evaluate(evaluation.graph, evaluation.metric, evaluation.task.train[:1], **evaluation.task.options)
     assert (report.score, report.errors) == (score, 0)

@@ -166,7 +166,7 @@ def test_a_second_game_on_a_thread_starts_afresh():
 
 
 def test_compiled_demos_stay_with_their_role():
-    rows = evaluation.rows[:2]
+    rows = evaluation.task.train[:2]
     with dspy.context(lm=scripted_lm(cheat)):
         program = kit.GraphProgram(build({role: Player(role) for role in GOALS})).discover(rows)
         tuned = dspy.BootstrapFewShot(lambda *_: True, max_labeled_demos=0).compile(program, trainset=rows)
@@ -177,4 +177,5 @@ def test_compiled_demos_stay_with_their_role():
 
 
 def test_no_two_rows_share_a_deal():
-    assert len({tuple(roles_of(row.seed).items()) for row in evaluation.rows}) == len(evaluation.rows)
+    games = [row for split in evaluation.sample().values() for row in split]
+    assert len({tuple(roles_of(row.seed).items()) for row in games}) == len(games)
