@@ -60,7 +60,8 @@ class Outcome:
         """The calls as DSPy's optimizers know them: as calls of the program's own predictors."""
         stand_ins = getattr(self.program, "stand_ins", None)
         predictors = dict(self.program.named_predictors()) if stand_ins is None else stand_ins
-        return [(predictors[c.name], c.inputs, c.outputs) for c in self.whole_calls() if c.name in predictors]
+        calls = (call for call in self.whole_calls() if call.name in predictors and not call.by_shortcut)
+        return [(predictors[call.name], call.inputs, call.outputs) for call in calls]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Outcome:
         return self

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -66,10 +67,25 @@ class ModelChoice(BaseModel):
         return dspy.LM(self.name, **self.settings)
 
 
-class Pool(BaseModel):
-    """The demos from which a call takes its nearest."""
+class _Large(BaseModel):
+    """A part of a tuning that is too large to convert or hash for every row."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @functools.cached_property
+    def data(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+    @functools.cached_property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps(self.data).encode()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Large) and self.key == other.key)
+
+
+class Pool(_Large):
+    """The demos from which a call takes its nearest."""
 
     embedder: str
     fields: list[str] = []  # The inputs of a predictor that are compared. A chat model has only its request.
@@ -86,10 +102,8 @@ class Pool(BaseModel):
         return self
 
 
-class Shortcut(BaseModel):
+class Shortcut(_Large):
     """A linear classifier on the vectors of a pool's embedder, which answers in the model's place when it is sure."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     least_confidence: FiniteFloat
     least_similarity: FiniteFloat  # To the nearest demo.
@@ -101,9 +115,6 @@ class Shortcut(BaseModel):
         import numpy as np
 
         return np.array(self.weights)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Shortcut) and self.model_dump() == other.model_dump()  # Not the cached matrix.
 
 
 class Tuning(BaseModel):

@@ -36,8 +36,9 @@ def embedder(given: Any) -> Embedder:
 
 
 def for_pool(name: str, given: Any) -> Embedder:
-    """The embedder that a saved pool names. The given one stands in, unless the kit's own was used."""
-    if given is not None and name not in (LEXICAL, DEFAULT, MULTILINGUAL):
+    """The embedder that a saved pool names. The given one stands in for a hosted one, or is a local one's new place."""
+    is_local = name == LEXICAL or name.startswith("local:")
+    if given is not None and (not is_local or (name != LEXICAL and str(given).startswith("local:"))):
         return embedder(given)
     if name.startswith(_SUPPLIED):
         mend = "Give it: kit.load(path, graph, embedder=...), or set `embedder` in the script's kit.Task."

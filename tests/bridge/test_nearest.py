@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import json
-import random
 import threading
 from pathlib import Path
 
@@ -12,52 +11,23 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from langchain_core.embeddings import Embeddings
 from langchain_core.messages import AIMessage
 
 import kit
 from kit.bridge.nearest.index import Index
 from kit.bridge.nearest.texts import normalized
 from kit.bridge.tuning import Pool
-from kit.evaluation.discovery import explore
 from kit.models import embedders, lexical
-from kit.optimize.race.candidates import Prompt, with_prompts
-from kit.optimize.race.demo_pool import DemoPool
-from kit.optimize.race.pooling import pool_sites
 from kit.testing import scripted_chat_model
 from tests.bridge import chat_shapes
 from tests.bridge.chat_shapes import SHAPES, Answer, one_node
+from tests.bridge.pools import Hosted, pooled
 from tests.bridge.test_langchain import invoke
 from tests.optimize.topics import METRIC, TOPICS, classifier, copied, copier, requests
 from tests.providers import PROVIDERS, Providers
 
-TRAIN, [ROW] = requests(60, 1), requests(2, 2)[1:]
+ROW = requests(2, 2)[1]
 UNLIKE = requests(1, 3, language="second")[0].question
-
-
-@pytest.fixture(autouse=True)
-def each_shortcut_is_trained_once(monkeypatch):
-    from kit.optimize.race.shortcuts import train_shortcuts
-
-    def remembered(vectors, outputs):
-        key = (vectors.tobytes(), str(outputs))
-        return _TRAINED.get(key) or _TRAINED.setdefault(key, train_shortcuts(vectors, outputs))
-
-    monkeypatch.setattr("kit.optimize.race.pooling.train_shortcuts", remembered)
-
-
-_TRAINED = {}
-
-
-def pooled(graph, shortcut=True, **options):
-    """The program with a pool at its one call site, which is saved as p.json."""
-    program = kit.GraphProgram(graph, **options)
-    with dspy.context(lm=copier()):
-        explore(program, TRAIN[:3], 1, METRIC)
-    [(name, found)] = pool_sites(program, DemoPool(program, TRAIN, None, random.Random(0)), []).items()
-    prompt = Prompt(pooled=found, nearest=3, shortcut=found.shortcuts[0] if shortcut else None)
-    (tuned := with_prompts(program, {name: prompt})).save("p.json")
-    return tuned
 
 
 def chat_copier(prompt):
@@ -124,22 +94,6 @@ def test_a_predictors_shortcut_gives_way_to_an_edit(edit):
         assert not lm.prompts
         invoke(kit.load("p.json", classifier(**edit)).graph, ROW.question)
     assert len(lm.prompts) == 1
-
-
-class Hosted(Embeddings):
-    model, api_key = "words-1", "sk-not-for-the-file"
-
-    def __init__(self):
-        self.error, self.threads = None, set()
-
-    def embed_documents(self, texts):
-        self.threads.add(threading.current_thread())
-        if self.error:
-            raise self.error
-        return lexical.embed(texts)[:, :256].tolist()
-
-    def embed_query(self, text):
-        raise AssertionError("Requests are compared with requests, so both are embedded alike.")
 
 
 @pytest.mark.parametrize("make", [Hosted, lambda: dspy.Embedder(Hosted().embed_documents, caching=False)])
@@ -209,6 +163,22 @@ def test_a_trace_says_which_call_a_shortcut_answered():
     answered, asked = (mlflow.get_trace(row.trace_id).info.tags for row in rows)
     assert answered["kit.shortcut"] == "true" and float(answered["kit.shortcut.n_question_answer"]) > 0.5
     assert "kit.shortcut" not in asked
+
+
+def test_a_logged_model_keeps_its_pool_and_the_tasks_embedder():
+    import mlflow
+
+    Path("app_pooled.py").write_text(
+        "import kit\nfrom tests.bridge.pools import Hosted\nfrom tests.optimize.topics import classifier\n"
+        "task = kit.Task(graph=classifier(), embedder=Hosted())\n"
+    )
+    pooled(classifier(), embedder=Hosted())
+    kit.track()
+    model = mlflow.pyfunc.load_model(kit.tracking.log_model("app_pooled.py:task", "p.json"))
+    with dspy.context(lm=(lm := copier())):
+        assert model.predict({"question": ROW.question})["answer"] == ROW.answer and not lm.prompts
+        model.predict({"question": UNLIKE})
+    assert len(lm.prompts[-1].demos) == 3
 
 
 @given(st.lists(st.text("abAB \u4e2d", max_size=8), min_size=1, max_size=12), st.integers(1, 14), st.data())

@@ -13,6 +13,7 @@ from kit.models.retries import ModelRefused
 from kit.temporal import Fleet
 from kit.temporal.payloads import unpack
 from kit.testing import scripted_lm
+from tests.bridge.pools import pooled
 from tests.shapes import learner_lm, mark, rows, two_steps
 
 SHOUT = """
@@ -40,6 +41,13 @@ def reply(prompt):
 task = kit.Task(
     graph=chain(first, second), metric=exact, train=rows(8), val=rows(4, 100), test=rows(2, 200), lm=scripted_lm(reply),
     checks={"second": lambda example, step: step.update["answer"] == example.answer},
+)
+"""
+POOL = """
+from tests.optimize import topics
+task = kit.Task(
+    graph=topics.classifier(), metric=topics.METRIC, lm=topics.copier(slips=True),
+    train=topics.requests(60, 1), test=[*topics.requests(2, 2), *topics.requests(1, 3, "second")],
 )
 """
 OPTIONS = """
@@ -274,3 +282,13 @@ task = kit.Task(graph=graph, metric=lambda e, p: p.topic.acquire(), train=rows(2
         assert kit.evaluate(task.graph, task.metric, task.test).score == 1
         with pytest.raises(kit.KitError, match=r"state key 'topic'.*Use race"):
             compiled(task, "bootstrap")
+
+
+def test_a_pool_and_its_shortcut_reach_the_workers(fleet_of):
+    task, fleet = fleet_of(POOL)
+    program = pooled(task.graph)
+    local = kit.evaluate(program, task.metric, task.test)
+    with fleet():
+        remote = kit.evaluate(program, task.metric, task.test)
+    assert [bool(row.shortcuts) for row in remote.rows] == [True, True, False]
+    assert remote.shortcuts == local.shortcuts and remote.usage.total == local.usage.total

@@ -35,9 +35,11 @@ def look_up(binding: Binding, site: CallSite, tuning: Tuning, query: Query, as_a
             f"The prompt of {site.name} has been edited, so its shortcut answers nothing. Compile the graph again."
         )
         binding.fell_back("kit.without_shortcut", message)
-    elif (shortcut := tuning.shortcut) and not query.partial and similarities.max() >= shortcut.least_similarity:
-        label, confidence = classify(shortcut, index, query.text)
-        if confidence >= shortcut.least_confidence and (answer := as_answer(label)) is not None:
+    elif (
+        tuning.shortcut and not query.partial and (sure := sure_label(tuning.shortcut, index, query.text, similarities))
+    ):
+        label, confidence = sure
+        if (answer := as_answer(label)) is not None:
             tags = {"kit.shortcut": "true", f"kit.shortcut.{re.sub(r'\W+', '_', site.name):.200}": f"{confidence:.2f}"}
             for mark in context.trace_markers:
                 mark(tags)
@@ -50,7 +52,10 @@ def look_up(binding: Binding, site: CallSite, tuning: Tuning, query: Query, as_a
     return Found(index.nearest(similarities, tuning.nearest, apart_from=shown))
 
 
-def classify(shortcut: Shortcut, index: Index, text: str) -> tuple[Demo, float]:
-    """The likeliest label and its probability."""
+def sure_label(shortcut: Shortcut, index: Index, text: str, similarities: np.ndarray) -> tuple[Demo, float] | None:
+    """The likeliest label and its probability. None if the shortcut is unsure, or has seen nothing like the text."""
+    if similarities.max() < shortcut.least_similarity:
+        return None
     scores = shortcut.matrix[:, :-1] @ unit(index.embedder.vector(text)) + shortcut.matrix[:, -1]
-    return shortcut.labels[scores.argmax()], float(1 / np.exp(scores - scores.max()).sum())
+    confidence = float(1 / np.exp(scores - scores.max()).sum())
+    return (shortcut.labels[scores.argmax()], confidence) if confidence >= shortcut.least_confidence else None

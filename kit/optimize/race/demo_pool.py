@@ -123,7 +123,8 @@ class DemoPool:
         return [demo for demo in demos if demo.row in rows or signs.intersection(demo.tags)] or demos
 
     def _from_passes(self, name: str) -> list[Demo]:
-        steps = [(row, run, step) for row, run in self.passes for step in self._sound_steps(name, row, run)]
+        passes = [(row, run) for row, run in self.passes if name not in run.shortcuts]  # No model made those steps.
+        steps = [(row, run, step) for row, run in passes for step in self._sound_steps(name, row, run)]
         fields = label_fields([outputs for _, _, (_, outputs) in steps], [self.signatures[name]])
         demos = []
         for row, run, (inputs, outputs) in steps:

@@ -1,5 +1,6 @@
 """Training a shortcut: logistic regression on a pool's vectors, and the two tests that pass a call to the model."""
 
+import functools
 import json
 import warnings
 from collections.abc import Sequence
@@ -44,8 +45,8 @@ def train_shortcuts(vectors: np.ndarray, outputs: Sequence[Demo]) -> list[Traine
     scale = max(SCALES, key=lambda each: np.log(held_out[each][range(len(wanted)), wanted] + 1e-6).mean())
     confidences, is_right = held_out[scale].max(axis=1), held_out[scale].argmax(axis=1) == wanted
     nearest = np.array([np.partition(vectors @ vector, -2)[-2] for vector in seen[:: 1 + len(seen) // 1000]])
-    shortcut = Shortcut(
-        least_confidence=0,
+    shortcut = functools.partial(
+        Shortcut,
         least_similarity=round(float(np.quantile(nearest, UNFAMILIAR)), 3),
         labels=[outputs[at] for at in firsts],
         weights=_fitted(vectors, classes, len(counts), scale).round(2).tolist(),
@@ -57,7 +58,7 @@ def train_shortcuts(vectors: np.ndarray, outputs: Sequence[Demo]) -> list[Traine
         if share >= LEAST_SHARE and (not found or share < found[-1].share - DISTINCT_SHARES):
             accuracy = float(is_right[is_sure].mean())
             if accuracy >= commonest + LEAST_GAIN * (1 - commonest):
-                found.append(Trained(shortcut.model_copy(update={"least_confidence": threshold}), share, accuracy))
+                found.append(Trained(shortcut(least_confidence=threshold), share, accuracy))
     return found
 
 

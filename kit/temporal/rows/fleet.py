@@ -32,7 +32,7 @@ from kit.temporal.rows.manifest import manifest, row_queue
 from kit.temporal.rows.results import Receipt, Result
 from kit.temporal.rows.roster import Roster
 from kit.temporal.rows.session import Session
-from kit.temporal.rows.setup import setup_of
+from kit.temporal.rows.setup import key_of, setup_of
 from kit.temporal.rows.traces import current_tracing, summarize
 from kit.temporal.rows.worker import examples_by_key
 from kit.temporal.rows.workflows import Ticket
@@ -129,7 +129,7 @@ class Fleet:
         account = Account(setup := setup_of(job.program))
         self._session.coordinator.accounts[account.id] = account
         try:
-            receipt = self._order(self._ticket(job, runner, account, digest(setup)), account)
+            receipt = self._order(self._ticket(job, runner, account, key_of(setup)), account)
         except BaseException as error:
             self._cut_short = True
             raise Halt(error) if isinstance(error, KitError) else error from None

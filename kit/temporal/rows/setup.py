@@ -17,6 +17,7 @@ from kit.evaluation.program import GraphProgram
 from kit.temporal.rows import models
 from kit.values import digest
 
+_LARGE = {"pool", "shortcut"}
 _OPTIONS = ("max_steps", "row_timeout", "allow_effects", "max_turns")
 
 
@@ -26,6 +27,7 @@ def setup_of(program: GraphProgram) -> dict[str, Any]:
     options = {name: getattr(program.options, name) for name in _OPTIONS}
     return {
         "sites": [_entry(site, binding.tunings[site.name]) for site in program.sites],
+        "large": {part.key: part.data for tuning in binding.tunings.values() for part in _large(tuning).values()},
         "graph_options": program.graph_options,
         "own_demos": [site.first_call and digest(site.own_demos) for site in program.sites],
         "hashes": program.catalog.node_hashes() if frozen else None,
@@ -37,6 +39,11 @@ def setup_of(program: GraphProgram) -> dict[str, Any]:
     }
 
 
+def key_of(setup: dict[str, Any]) -> str:
+    """The call sites name their pools and shortcuts by a hash already."""
+    return digest(setup | {"large": None})
+
+
 class Setup:
     """The caller's program, on a worker."""
 
@@ -44,11 +51,14 @@ class Setup:
         if data["adapter"] != type(dspy.settings.adapter).__name__:
             raise Halt(KitError(f"It lacks the caller's {data['adapter']}. Configure the adapter in the script."))
         self.lm, self.lm_everywhere = (models.resolve(data[name], served) for name in ("lm", "lm_everywhere"))
+        for tuning in (site["tuning"] for site in data["sites"]):
+            tuning |= {name: data["large"][tuning[name]] for name in _LARGE & tuning.keys()}
         self._saved = SavedProgram(
             nodes=data["hashes"] or {}, call_sites=data["sites"], graph_options=data["graph_options"]
         )
         self._own_demos, self._frozen = data["own_demos"], data["hashes"] is not None
         self._program = untuned.with_options(**data["options"])
+        self._program.indexes = {}  # Its own, so that they go when it does.
         self._program.adopt(self._saved, {name: models.resolve(lm, served) for name, lm in data["models"].items()})
 
     def program(self) -> GraphProgram:
@@ -92,4 +102,10 @@ def _has_digest(wanted: str, demos: list[Any]) -> bool:
 
 
 def _entry(site: CallSite, tuning: Tuning) -> dict[str, Any]:
-    return {"name": site.name, "library": site.library, "source": site.description(), "tuning": tuning.parts()}
+    parts = tuning.model_dump(exclude_defaults=True, exclude=_LARGE)
+    parts |= {name: part.key for name, part in _large(tuning).items()}
+    return {"name": site.name, "library": site.library, "source": site.description(), "tuning": parts}
+
+
+def _large(tuning: Tuning) -> dict[str, Any]:
+    return {name: part for name in _LARGE if (part := getattr(tuning, name))}
