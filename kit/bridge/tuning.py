@@ -107,6 +107,7 @@ class Shortcut(_Large):
 
     least_confidence: FiniteFloat
     least_similarity: FiniteFloat  # To the nearest demo.
+    closeness: FiniteFloat  # What a label's score gains for the similarity of its nearest demo.
     labels: list[Demo] = Field(min_length=2, repr=False)
     weights: list[list[FiniteFloat]] = Field(repr=False)  # For each label, with its bias last.
 

@@ -15,6 +15,7 @@ import numpy as np
 from kit.bridge.nearest.texts import normalized, text_of
 from kit.bridge.tuning import Demo, Pool, Shortcut
 from kit.errors import KitError
+from kit.values import digest
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,13 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return floats / _lengths(floats)[..., None]
 
 
+def nearest_of_each(similarities: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
+    """For each class, the highest similarity of its demos, and at least 0. A demo of class `count` has none."""
+    highest = np.zeros(count + 1, similarities.dtype)
+    np.maximum.at(highest, classes, similarities)
+    return highest[:count]
+
+
 def _lengths(vectors: np.ndarray) -> np.ndarray:
     return np.sqrt(np.vecdot(vectors, vectors)).clip(min=1)
 
@@ -67,12 +75,21 @@ class Index:
             self._copies[normalized(text)].append(position)
         saved = [np.frombuffer(base64.b64decode(vector), np.int8) for vector in pool.vectors]
         self.vectors = np.array(saved or embedder.vectors(self.texts), np.float32)
+        self._classes: dict[str, np.ndarray] = {}
         self._lengths = _lengths(self.vectors)
 
     def similarities(self, text: str) -> np.ndarray:
         """The cosine of the text with each demo."""
         vector = self.embedder.vector(text).astype(np.float32)
         return self.vectors @ vector / (self._lengths * _lengths(vector))
+
+    def classes(self, shortcut: Shortcut) -> np.ndarray:
+        """The position of each demo's output among the shortcut's labels."""
+        if shortcut.key not in self._classes:
+            positions = {digest(label): at for at, label in enumerate(shortcut.labels)}
+            outputs = ({name: demo.get(name) for name in shortcut.labels[0]} for demo in self.pool.demos)
+            self._classes[shortcut.key] = np.array([positions.get(digest(each), len(positions)) for each in outputs])
+        return self._classes[shortcut.key]
 
     def nearest(self, similarities: np.ndarray, count: int, apart_from: Iterable[str] = ()) -> list[Demo]:
         """Without the demos of the texts `apart_from`. The nearest is last, where a model heeds it most."""
@@ -92,6 +109,8 @@ def opened(pool: Pool, shortcut: Shortcut | None, embedder: Embedder) -> Index:
     saved = unit(index.vectors[0])
     if shortcut and list(map(len, shortcut.weights)) != [len(saved) + 1] * len(shortcut.labels):
         raise KitError("The weights of the program's shortcut do not fit its pool. Restore the file, or compile again.")
+    if shortcut:
+        index.classes(shortcut)  # Now, rather than in the first call.
     try:
         now = unit(embedder.vector(index.texts[0]))
     except KitError:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kit import context
 from kit.bridge.binding import Binding
-from kit.bridge.nearest.index import Index, unit
+from kit.bridge.nearest.index import Index, nearest_of_each, unit
 from kit.bridge.nearest.texts import Query, text_of
 from kit.bridge.sites import CallSite
 from kit.bridge.tuning import Demo, Shortcut, Tuning, without_personal_data
@@ -57,5 +57,6 @@ def sure_label(shortcut: Shortcut, index: Index, text: str, similarities: np.nda
     if similarities.max() < shortcut.least_similarity:
         return None
     scores = shortcut.matrix[:, :-1] @ unit(index.embedder.vector(text)) + shortcut.matrix[:, -1]
+    scores += shortcut.closeness * nearest_of_each(similarities, index.classes(shortcut), len(scores))
     confidence = float(1 / np.exp(scores - scores.max()).sum())
     return (shortcut.labels[scores.argmax()], confidence) if confidence >= shortcut.least_confidence else None

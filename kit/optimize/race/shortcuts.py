@@ -5,9 +5,12 @@ import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
+from scipy.special import softmax
 
+from kit.bridge.nearest.index import nearest_of_each
 from kit.bridge.tuning import Demo, Shortcut
 
 MOST_LABELS = 1000
@@ -15,6 +18,8 @@ MOST_SEEN_ONCE = 0.05  # This share of the rows estimates how often a new row ha
 FOLDS = 5
 SAMPLE = 3000  # Rows that are cross-validated.
 SCALES = (3.0, 10.0, 30.0)  # Longer vectors weaken the penalty on the weights.
+CLOSENESS = (0.0, 5.0, 10.0, 20.0)
+SOFTENING = (1.0, 0.7, 0.5, 0.35)
 SURENESS = (0.15, 0.5, 0.85)  # Of the way from chance to certainty.
 UNFAMILIAR = 0.02  # The share of the training rows that are too far from all others to be answered.
 LEAST_SHARE = 0.1
@@ -40,16 +45,15 @@ def train_shortcuts(vectors: np.ndarray, outputs: Sequence[Demo]) -> list[Traine
     sample = np.random.default_rng(0).permutation(len(keys))[:SAMPLE]
     sample = sample[np.argsort(classes[sample], kind="stable")]  # So that each fold gets its share of each label.
     seen, wanted = vectors[sample], classes[sample]
-    held_out = {scale: _cross_validated(seen, wanted, len(counts), scale) for scale in SCALES}
-    # By log loss, so that a confidence can be read as a probability.
-    scale = max(SCALES, key=lambda each: np.log(held_out[each][range(len(wanted)), wanted] + 1e-6).mean())
-    confidences, is_right = held_out[scale].max(axis=1), held_out[scale].argmax(axis=1) == wanted
+    scale, closeness, softening, chances = _best_settings(seen, wanted, len(counts))
+    confidences, is_right = chances.max(axis=1), chances.argmax(axis=1) == wanted
     nearest = np.array([np.partition(vectors @ vector, -2)[-2] for vector in seen[:: 1 + len(seen) // 1000]])
     shortcut = functools.partial(
         Shortcut,
         least_similarity=round(float(np.quantile(nearest, UNFAMILIAR)), 3),
         labels=[outputs[at] for at in firsts],
-        weights=_fitted(vectors, classes, len(counts), scale).round(2).tolist(),
+        weights=(softening * _fitted(vectors, classes, len(counts), scale)).round(2).tolist(),
+        closeness=round(softening * closeness, 2),
     )
     chance, commonest = 1 / len(counts), counts.max() / len(keys)
     found: list[Trained] = []
@@ -62,15 +66,25 @@ def train_shortcuts(vectors: np.ndarray, outputs: Sequence[Demo]) -> list[Traine
     return found
 
 
-def _cross_validated(vectors: np.ndarray, classes: np.ndarray, count: int, scale: float) -> np.ndarray:
-    """Each row's probabilities, from a classifier that has not seen it."""
-    scores = np.zeros((len(classes), count))
-    for fold in range(FOLDS):
-        held = np.arange(len(classes)) % FOLDS == fold
-        weights = _fitted(vectors[~held], classes[~held], count, scale)
-        scores[held] = vectors[held] @ weights[:, :-1].T + weights[:, -1]
-    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return odds / odds.sum(axis=1, keepdims=True)
+def _best_settings(vectors: np.ndarray, classes: np.ndarray, count: int) -> tuple[float, float, float, np.ndarray]:
+    """With each row's probabilities from a classifier that has not seen it.
+
+    They are chosen by log loss, so that a confidence can be read as a probability.
+    """
+    folds = [np.arange(len(classes)) % FOLDS == fold for fold in range(FOLDS)]
+    linear, nearest = {scale: np.zeros((len(classes), count)) for scale in SCALES}, np.zeros((len(classes), count))
+    for held in folds:
+        nearest[held] = [nearest_of_each(row, classes[~held], count) for row in vectors[held] @ vectors[~held].T]
+        for scale, scores in linear.items():
+            weights = _fitted(vectors[~held], classes[~held], count, scale)
+            scores[held] = vectors[held] @ weights[:, :-1].T + weights[:, -1]
+
+    def chances(scale: float, closeness: float, softening: float) -> np.ndarray:
+        return softmax(softening * (linear[scale] + closeness * nearest), axis=1)
+
+    settings = product(SCALES, CLOSENESS, SOFTENING)
+    best = max(settings, key=lambda each: np.log(chances(*each)[range(len(classes)), classes] + 1e-6).mean())
+    return *best, chances(*best)
 
 
 def _fitted(vectors: np.ndarray, classes: np.ndarray, count: int, scale: float) -> np.ndarray:
