@@ -92,7 +92,7 @@ class Pool(_Large):
     constant: list[str] = []  # Digests of its other inputs, or of the lines that every prompt has.
     is_masked: bool = False  # Some personal data in it got made-up values.
     demos: list[Demo] = Field(min_length=1, max_length=MOST_POOLED, repr=False)
-    vectors: list[str] = Field([], repr=False)  # For each demo, signed bytes in base 64.
+    vectors: list[str] = Field(default=[], repr=False)  # For each demo, signed bytes in base 64.
 
     @model_validator(mode="after")
     def _has_a_vector_for_each_demo(self) -> Self:
@@ -128,7 +128,7 @@ class Tuning(BaseModel):
     demos: list[Demo] | None = None
     settings: dict[str, Any] = {}
     model: ModelChoice | None = None
-    nearest: int = Field(0, ge=0)  # How many demos of the pool follow the fixed ones.
+    nearest: int = Field(default=0, ge=0)  # How many demos of the pool follow the fixed ones.
     shortcut: Shortcut | None = None
     pool: Pool | None = None
 
