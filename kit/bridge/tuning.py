@@ -146,10 +146,9 @@ class Tuning(BaseModel):
     def pooled(self) -> str:
         """What it does with its pool, in words."""
         size = len(self.pool.demos) if self.pool else 0
-        nearest = self.nearest and f"the {self.nearest} nearest of {size:,} demos"
-        return ", ".join(
-            filter(None, (nearest, self.shortcut and f"a shortcut for {len(self.shortcut.labels)} labels"))
-        )
+        parts = [f"the {self.nearest} nearest of {size:,} demos"] if self.nearest else []
+        parts += [f"a shortcut for {len(self.shortcut.labels)} labels"] if self.shortcut else []
+        return ", ".join(parts)
 
     def parts(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)

@@ -68,6 +68,13 @@ def test_a_shortcuts_reply_is_streamed():
     assert "".join(chunk.text for chunk, _ in chunks) == ROW.answer
 
 
+def test_a_shortcuts_tool_call_is_streamed():
+    asker = scripted_chat_model(chat_copier).with_structured_output(Answer)
+    graph = pooled(one_node(lambda question: list(asker.stream(question))[-1].answer)).graph
+    report = kit.evaluate(graph, METRIC, [ROW])
+    assert report.score == 1 and report.shortcuts
+
+
 def test_a_chat_shortcut_holds_on_another_day_but_not_after_an_edit_or_in_a_dialogue(caplog):
     model = scripted_chat_model(chat_copier)
 

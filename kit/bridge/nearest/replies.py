@@ -1,6 +1,5 @@
 """A shortcut's label in the form that each library's caller expects from a model."""
 
-import json
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from copy import deepcopy
 from typing import Any
@@ -66,9 +65,7 @@ class Shortcut(BaseChatModel):
 
 
 def _as_chunk(reply: Any) -> AIMessageChunk:
-    calls = [
-        {"name": call["name"], "args": json.dumps(call["args"]), "id": call["id"], "index": index}
-        for index, call in enumerate(reply.tool_calls)
-    ]
-    same = {name: getattr(reply, name) for name in ("content", "id", "additional_kwargs", "response_metadata")}
-    return AIMessageChunk(**same, tool_call_chunks=calls, chunk_position="last")
+    same = {
+        name: getattr(reply, name) for name in ("content", "id", "tool_calls", "additional_kwargs", "response_metadata")
+    }
+    return AIMessageChunk(**same, chunk_position="last")

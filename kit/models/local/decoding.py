@@ -138,13 +138,13 @@ class Reply:
             ):
                 text += piece
                 yield ""
-            closer = next((each for each in closers if text.endswith(each)), closers[-1])
+            ending = next((each for each in closers if text.endswith(each)), closers[-1])
             with suppress(ValueError):
-                value = _finished(text, closer, schema)
+                value = _finished(text, ending, schema)
                 break
         else:
             value = from_json(text, allow_partial="trailing-strings")  # an open mapping that never ends
-        yield self.add(" " + json.dumps(value, ensure_ascii=False) + closer)
+        yield self.add(" " + json.dumps(value, ensure_ascii=False) + ending)
 
     def add(self, piece: str) -> str:
         self.text += piece
