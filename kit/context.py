@@ -55,6 +55,7 @@ class Context:
     trial: int | None = None  # None where replies are not replayed.
     needs_seconds: bool = False  # Whether a cached reply is of no use without the time that it took.
     lm: Any = None  # The model that answers at every call site.
+    lm_yields: bool = False  # Whether that model leaves alone the call sites for which a program names one.
     attempt: Any = None  # What the model calls of one try at a row, or at grading it, have met.
     sending: Any = None  # The request that is being sent.
     node: str | None = None  # What calls are counted under, if not the running node.

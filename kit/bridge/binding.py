@@ -50,7 +50,7 @@ class Binding:
 
     def model_for(self, site: CallSite) -> dspy.BaseLM | None:
         """The tuning's model. It gives way to one that answers at every call site, unless it was trained from that."""
-        lm, everywhere = self.models.get(site.name), context.current().lm
+        lm, everywhere = self.models.get(site.name), not context.current().lm_yields and context.current().lm
         return lm if not everywhere or getattr(lm, "trained_from", None) == everywhere.model else None
 
     def warn_once(self, message: str) -> None:

@@ -181,6 +181,7 @@ class Program(dspy.Module):
                 f"{path} tunes the node {lost[0]!r}, but the graph's nodes are: {', '.join(nodes)}. {mend}"
             )
         offered = [*self._stored_models(saved, path), *models, *filter(None, [dspy.settings.lm])]
+        offered += self._hub_models(saved)
         self.adopt(saved, {s.name: s.tuning.model.model(offered) for s in saved.call_sites if s.tuning.model})
         return self
 
@@ -266,6 +267,10 @@ class Program(dspy.Module):
         """GEPA puts one there too, which only watches and is bound to the program that it was put on."""
         own = vars(self).get("forward")
         return own is not None and not own.__module__.startswith(("kit.", "dspy.teleprompt.bootstrap_trace"))
+
+    def _hub_models(self, saved: SavedProgram) -> list[dspy.BaseLM]:
+        """The local models that it names by their ids on the hub."""
+        return []
 
     def _stored_models(self, saved: SavedProgram, path: str | Path) -> list[dspy.BaseLM]:
         """Those whose weights were saved with the program."""

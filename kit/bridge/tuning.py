@@ -39,6 +39,7 @@ class ModelChoice(BaseModel):
     supplied: bool = False
     trained_from: str | None = None
     weights: str | None = None  # The SHA-256 of a trained local model's file, which is kept beside the program.
+    hub_id: str | None = None  # Of a local model that can be downloaded.
 
     _plain = field_validator("settings")(_only_plain)
 
@@ -47,8 +48,9 @@ class ModelChoice(BaseModel):
         given = {name: value for name, value in lm.kwargs.items() if value is not None}
         by_name = type(lm) is dspy.LM and getattr(lm, "engine", "auto") == "auto" and given.keys() <= PLAIN_SETTINGS
         settings = {name: value for name, value in given.items() if name in PLAIN_SETTINGS}
-        training = {"trained_from": getattr(lm, "trained_from", None), "weights": getattr(lm, "weights_digest", None)}
-        return cls(name=lm.model, settings=settings, supplied=not by_name or hasattr(lm, "kit_adapter"), **training)
+        origin = {"trained_from": getattr(lm, "trained_from", None), "weights": getattr(lm, "weights_digest", None)}
+        origin["hub_id"] = getattr(lm, "hub_id", None)
+        return cls(name=lm.model, settings=settings, supplied=not by_name or hasattr(lm, "kit_adapter"), **origin)
 
     def model(self, offered: Iterable[dspy.BaseLM]) -> dspy.BaseLM:
         """The offered model of this name with these settings, or else one from the name alone."""
@@ -62,7 +64,7 @@ class ModelChoice(BaseModel):
                 own = ModelChoice.of(lm).settings
                 return lm if own == self.settings else lm.copy(**dict.fromkeys(own) | self.settings)
         if self.supplied:
-            mend = "Give it: kit.load(path, graph, models=[model])."
+            mend = "Give it: kit.load(path, graph, models=[model]), or --models."
             raise KitError(f"The program uses the model {self.name}, which its name alone cannot rebuild. {mend}")
         return dspy.LM(self.name, **self.settings)
 

@@ -22,6 +22,9 @@ class _Estimated(Exception):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_task(parser)
     parser.add_argument("--optimizer", choices=OPTIMIZERS, help="default: the task's, or race")
+    parser.add_argument("--goal", choices=("score", "cost"), help="seek the best score (default) or the least cost")
+    parser.add_argument("--tolerance", type=options.amount, help="the loss that --goal cost may take (default: 0.02)")
+    parser.add_argument("--point", type=int, metavar="N", help="test and save this point of the frontier instead")
     parser.add_argument("--out", metavar="FILE.json", help="where to save the program (default: tuned/NAME.json)")
     parser.add_argument("--teacher-lm", metavar="MODEL", help="a stronger model, to bootstrap demos")
     parser.add_argument("--reflection-lm", metavar="MODEL", help="a model to write instructions")
@@ -43,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     import kit
-    from kit import progress
+    from kit import context, progress
     from kit.cli.compile_saving import Previous, decide
     from kit.evaluation.evaluate import Interrupted
     from kit.files import check_writable
@@ -64,6 +67,10 @@ def run(args: argparse.Namespace) -> int:
     }
     if args.threshold is not None:
         chosen["threshold"] = args.threshold
+    goal = args.goal or task.goal
+    tolerance = task.tolerance if args.tolerance is None and goal == "cost" else args.tolerance
+    chosen |= {"models": task.models, "goal": goal, "tolerance": tolerance, "point": args.point}
+    context.enter(lm_yields=bool(task.models))
     previous = Previous(out, "test" if "test" in splits else "val") if out.exists() else None
 
     def before_search(estimate: Any) -> None:
@@ -109,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     decision, saved = decide(result, previous), {}
     if decision.save:
-        if previous and previous.problem:
+        if previous and (previous.problem or args.point is not None):
             previous.back_up()
         result.program.save(out)
         saved["program"] = str(out)

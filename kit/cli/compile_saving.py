@@ -78,14 +78,17 @@ class Previous:
 def decide(result: CompileResult, previous: Previous | None) -> Decision:
     if result.after and result.after.rows and result.after.errors == len(result.after.rows):
         return Decision(False, True, "every test row crashed")
-    if result.comparison and result.comparison.difference < -ROUNDING:
-        return Decision(False, True, "the new program tested worse than the one that it started from")
+    is_picked = result.cost is not None and result.cost.point is not None
+    if not is_picked and (fault := _shortfall(result)):
+        return Decision(False, True, fault)
     if hurt := result.hurt_groups():
         return Decision(False, True, f"the new program tested worse on the protected group {hurt[0]}")
     if previous is None:
         return Decision(True)
     if not result.complete:
         return Decision(False, True, "the test did not finish")
+    if is_picked:
+        return Decision(True)
     comparison = previous.comparison
     if not result.changed and not (comparison and comparison.verdict == "better"):
         return Decision(False, previous.problem is not None, "this compile found nothing better")
@@ -93,8 +96,22 @@ def decide(result: CompileResult, previous: Previous | None) -> Decision:
         return Decision(True)
     if comparison is None:
         return Decision(False, True, "the comparison with it did not finish")
-    if comparison.difference < -ROUNDING:
-        return Decision(False, True, "the new program scores lower")
+    if comparison.difference < -ROUNDING - (result.cost.tolerance if result.cost else 0):
+        mend = ". To keep both, give another --out" if result.cost else ""
+        return Decision(False, True, f"the new program scores lower{mend}")
+    if result.cost and comparison.saving and comparison.saving.share <= 0 and comparison.difference <= ROUNDING:
+        return Decision(False, False, "the new program is no cheaper")
     if hurt := result.hurt_groups(comparison):
         return Decision(False, True, f"the new program scores lower on the protected group {hurt[0]}")
     return Decision(True)
+
+
+def _shortfall(result: CompileResult) -> str | None:
+    """Where the test went against the new program. A test that could not tell does not."""
+    cost, comparison = result.cost, result.comparison
+    if comparison is None:
+        return None
+    is_worse = cost and cost.parity and cost.parity.verdict == "worse"
+    if is_worse or comparison.difference < -ROUNDING - (cost.tolerance if cost else 0):
+        return "the new program tested worse than the one that it started from"
+    return "the new program was no cheaper in the test" if cost and cost.saving and cost.saving.share <= 0 else None

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,10 @@ def run(args: argparse.Namespace) -> int:
     files = {name: _files(args, name and f"{number}-{name}") for number, name in enumerate(models, 1)}
     reports: dict[str, Report] = {}
     kit.track()
-    with options.fleet(args, task), context.using(needs_seconds=len(models) > 1):
+    with (
+        options.fleet(args, task),
+        context.using(needs_seconds=True, lm_yields=False) if len(models) > 1 else nullcontext(),
+    ):
         for name, lm in models.items():
             report = reports[name] = kit.evaluate(
                 program,

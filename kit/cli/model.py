@@ -26,7 +26,7 @@ def use_model(args: argparse.Namespace, task: Task) -> None:
     if not (args.lm or own or vars(args).get("temporal")) and "workers" in args:
         args.workers = args.workers or WORKERS  # The graph may never call the local model, which would suggest few.
     if args.lm:
-        context.enter(lm=model)
+        context.enter(lm=model, lm_yields=bool(args.models))
     elif settings:
         _refuse_chat_models(task, " and ".join(f"--{name.replace('_', '-')}" for name in settings))
 

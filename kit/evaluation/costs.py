@@ -1,6 +1,7 @@
 """What a row costs, as one figure: dollars, or the models' seconds where they are all free."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from math import fsum
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -47,8 +48,8 @@ class Saving(NamedTuple):
         before, after = map(fmean, sides)
         if not before:
             return None
-        ratios = ratio_interval(*sides)
-        return cls(unit, before, after, 1 - after / before, ratios and (1 - ratios[1], 1 - ratios[0]))
+        ratio, ratios = fsum(sides[1]) / fsum(sides[0]), ratio_interval(*sides)
+        return cls(unit, before, after, 1 - ratio, ratios and (1 - ratios[1], 1 - ratios[0]))
 
     def __str__(self) -> str:
         interval = " (95% interval {:.1%} to {:.1%})".format(*self.interval) if self.interval else ""

@@ -73,6 +73,10 @@ class GraphProgram(Program):
             stand_in.lm = self.stand_ins[name].lm
         return twin
 
+    def _hub_models(self, saved: SavedProgram) -> list[dspy.BaseLM]:
+        named = (site.tuning.model.hub_id for site in saved.call_sites if site.tuning.model)
+        return [as_lm(f"local:{hub_id}") for hub_id in dict.fromkeys(filter(None, named))]
+
     def _stored_models(self, saved: SavedProgram, path: str | Path) -> list[dspy.BaseLM]:
         if not saved.weights():
             return []

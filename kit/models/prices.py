@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 from kit.errors import KitError
 
@@ -21,7 +22,7 @@ def stated_price(model: str) -> Price | None:
     return _stated.get(model)
 
 
-def checked_price(price: object) -> Price:
+def checked_price(price: Any) -> Price:
     match price:
         case 0:
             return FREE

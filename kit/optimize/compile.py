@@ -3,7 +3,7 @@
 import functools
 import random
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import dspy
@@ -31,6 +31,9 @@ from kit.models.meter import meter
 from kit.models.retries import ModelUnavailable
 from kit.models.usage import USER_NODE, Usage
 from kit.optimize import optimizers
+from kit.optimize.cost.goal import Goal
+from kit.optimize.cost.optimizer import ModelRace
+from kit.optimize.cost.summary import CostSummary
 from kit.optimize.estimate import CostEstimate
 from kit.optimize.log_compile import log_compile
 from kit.optimize.protection import Grouping
@@ -53,6 +56,10 @@ def compile(
     test: Iterable[dspy.Example] | None = None,
     lm: Any = None,
     optimizer: Any = "race",
+    models: Iterable[Any] | None = None,
+    goal: str = "score",
+    tolerance: float | None = None,
+    point: int | None = None,
     workers: int | None = None,
     budget: Budget | None = None,
     on_interrupt: Callable[[Any], Any] | None = None,
@@ -71,6 +78,8 @@ def compile(
     """Tune the graph's prompts on `train` and `val`, and measure the gain on `test`. The graph is not changed.
 
     `lm` answers at every call site, and judges keep their own model.
+    The search may give each call site one of `models`. With `goal="cost"` it seeks the cheapest program that scores
+    within `tolerance` (0.02) of the graph as it is, and `point` takes another from the frontier that it printed.
     A run becomes a demo when it scores at least `threshold`: by default 0.8, or for Race near the best score seen.
     `group_by` is as for `evaluate`. `protect` names groups, as VALUE or COLUMN=VALUE, that must not get worse.
     With `space`, which lists values by name, `graph` is a function that takes them, and they are raced too.
@@ -82,11 +91,14 @@ def compile(
     student = as_program(graph, on_interrupt=on_interrupt, **options).reopened()
     if student.options.embedder is not None:
         embedders.embedder(student.options.embedder)  # A wrong one is refused before any call is paid for.
-    with context.using(lm=as_lm(lm) or context.current().lm):
+    sought = Goal.of(goal, models, tolerance, point)
+    with context.using(lm=as_lm(lm) or context.current().lm, lm_yields=bool(sought.models)):
         workers = workers or suggested_workers(task_lm())
-        models = as_lm(teacher_lm), as_lm(reflection_lm)
-        search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, *models, checks))
+        helpers = as_lm(teacher_lm), as_lm(reflection_lm)
+        search = Search(optimizer, optimizers.Settings(metric, workers, threshold, seed, *helpers, checks), sought)
         student = with_space(student, space, search.optimizer)
+        if student.space and isinstance(search.optimizer, ModelRace):
+            raise KitError('Race `space` in one compile, and then compile its program with `models` or `goal="cost"`.')
         needs_val = test is None or bool(protect) or optimizers.uses_val(search.optimizer)
         splits = separate(train, val, test, cut_val=needs_val, seed=seed, program=student)
         search.grouping = Grouping.of(splits, group_by, protect)
@@ -111,16 +123,17 @@ def _compile(
         check_labels(metric, rows)
     check_fields(metric, student)
     method = {"optimizer": type(search.optimizer).__name__.strip("_"), "seed": search.settings.seed}
-    params = repeatable(student, metric) | method
+    params = repeatable(student, metric) | method | search.goal.params()
     params |= {f"{split}_hash": data_hash(rows) for split, rows in splits._asdict().items()}
     params |= {f"{split}_rows": len(rows) for split, rows in splits._asdict().items()}
     score = functools.partial(
         _score, metric=metric, workers=workers, checks=search.settings.checks, group_by=search.grouping.columns
     )
 
-    with tracking.run(name, params) as run, halts_as_errors(), meter() as spent:
-        with budget or nullcontext():
+    with tracking.run(name, params) as run, halts_as_errors(), meter() as spent, meter(once_each=True) as cold:
+        with budget or nullcontext(), ExitStack() as timing:
             estimate = _discover(student, splits, search, workers)
+            timing.enter_context(context.using(needs_seconds=getattr(search.optimizer, "unit", None) == "seconds"))
             on_estimate(estimate)
             before = score(student, splits.test, name=f"{name}: before") if splits.test else None
             tuned = search.run(student, splits, before.per_row if before and before.rows else estimate.per_row)
@@ -148,6 +161,10 @@ def _compile(
             protected=list(search.grouping.protected),
             changed_options=changed_options(student, tuned),
         )
+        if (tolerance := search.goal.tolerance) is not None:
+            result.cost = CostSummary(tolerance, search.optimizer.frontier, search.goal.point)
+            if result.comparison and result.changed:
+                result.cost.measure(result.comparison, cold.usage.total)
         tuned.made_by = method | _record(result, metric, data_hash(splits.test))
         log_compile(run, name, result, search.optimizer)
     return result
@@ -168,6 +185,8 @@ def _discover(student: GraphProgram, splits: Splits, search: Search, workers: in
                 break
     if not catalog.sites:
         raise nothing_found(student, probes)
+    if isinstance(search.optimizer, ModelRace):
+        search.optimizer.price_in(probe.usage)
     for trainer in optimizers.trainers(search.optimizer):
         trainer.trainable(student)  # Refuses before the test is paid for.
     search_rows = optimizers.planned_rows(search.optimizer, splits, student)
@@ -221,6 +240,11 @@ def _record(result: CompileResult, metric: Metric, test_hash: str) -> dict[str, 
     record |= {"models": sorted((result.after or result).usage.by_model), "settings": settings}
     record |= {"metric": metric_name(metric), "selection_score": result.selection_score}
     if result.before and result.after and result.comparison:
-        scores = {"before": result.before.score, "after": result.after.score, "verdict": result.comparison.verdict}
+        scores: dict[str, Any] = {
+            "before": result.before.score,
+            "after": result.after.score,
+            "verdict": result.comparison.verdict,
+        }
+        scores |= {"parity": result.cost.parity.verdict} if result.cost and result.cost.parity else {}
         return record | {"test": scores | {"rows": len(result.after.rows), "data_hash": test_hash}}
     return record

@@ -42,6 +42,8 @@ def log_compile(run: tracking.TrackedRun, name: str, result: CompileResult, opti
             run.prompt(re.sub(r"[^A-Za-z0-9_]+", "-", f"{name} {site.name}").strip("-"), instructions)
     if isinstance(optimizer, Race):
         log_race(run, optimizer)
+    if result.cost:
+        result.cost.log(run)
     log_training(run, result.program)
     if not result.complete:
         run.fail()

@@ -14,6 +14,7 @@ from kit.evaluation.groups import Group
 from kit.evaluation.program import GraphProgram
 from kit.evaluation.report import Report
 from kit.models.usage import Usage
+from kit.optimize.cost.summary import CostSummary
 from kit.optimize.estimate import CostEstimate
 
 
@@ -27,11 +28,13 @@ class PredictorLine:
     remark: str = ""
     diff: str = field(default="", repr=False)
     pooled: str = ""  # What it does with a pool, in words.
+    model: str | None = None
 
     def __str__(self) -> str:
         change = "new instructions" if self.new_instructions else "changed" if self.changed else "unchanged"
         counts = f"{wording.count(self.rows, 'row')}, {wording.count(self.demos, 'demo')}"
         counts += self.pooled and f", {self.pooled}"
+        counts += f", on {self.model}" if self.model else ""
         return f"{self.name}: {counts}, {change}{self.remark and f' ({self.remark})'}"
 
 
@@ -52,6 +55,7 @@ class CompileResult:
     run_id: str | None
     protected: list[Group] = field(default_factory=list)
     changed_options: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # Before and after.
+    cost: CostSummary | None = None  # With `goal="cost"`.
 
     @property
     def changed(self) -> bool:
@@ -67,6 +71,8 @@ class CompileResult:
         """In words, for a person. For code, there is `comparison.verdict`."""
         if not self.changed:
             return "unchanged: the program sends the same prompts as before"
+        if self.comparison and self.cost and self.cost.parity:
+            return f"{self.cost.parity}. The score changed by {self.comparison.points()}"
         if self.comparison:
             return self.comparison.headline()
         return "none: the test did not run" if self.before else "none: give a test split to measure the gain"
@@ -77,7 +83,7 @@ class CompileResult:
         return [group for group in self.protected if comparison and group in comparison.worse_groups]
 
     def to_dict(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name) for name in ("before", "after", "comparison", "usage", "estimate")}
+        parts = {name: getattr(self, name) for name in ("before", "after", "comparison", "usage", "estimate", "cost")}
         plain = ("changed", "complete", "selection_score", "stopped", "notes", "run_id")
         return (
             {name: part and part.to_dict() for name, part in parts.items()}
@@ -113,6 +119,7 @@ class CompileResult:
             )
 
     def _details(self) -> Iterator[tuple[str, Any]]:
+        yield from self.cost.lines() if self.cost else ()
         yield "spent", self.usage
         if chosen := self.program.graph_options:
             was = {name: f" (was {before!r})" for name, (before, _) in self.changed_options.items()}
@@ -145,6 +152,7 @@ def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[Predicto
         lines.append(
             PredictorLine(site.name, len(site.rows), len(demos), old != new, reworded, remark, diff, new.pooled())
         )
+        lines[-1].model = new.model.name if new.model else None
     late = "appeared after discovery, so it was not tuned"
     return lines + [
         PredictorLine(s.name, len(s.rows), len(s.own_demos), False, remark=late) for s in tuned.catalog.late
@@ -153,6 +161,7 @@ def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[Predicto
 
 def _readable(site: CallSite, tuning: Tuning) -> list[str]:
     lines = site.full_instructions(tuning).splitlines()
+    lines += ["", f"[Answered by {tuning.model.name}]"] if tuning.model else []
     for demo in filter(None, map(site.demo, site.own_demos)) if tuning.demos is None else tuning.demos:
         lines.append("")
         for name, value in demo.items():

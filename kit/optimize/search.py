@@ -20,6 +20,9 @@ from kit.models.replay import replayable
 from kit.models.retries import supervised
 from kit.optimize import optimizers
 from kit.optimize.budget_reserve import BudgetReserve
+from kit.optimize.cost.goal import Goal
+from kit.optimize.cost.optimizer import ModelRace
+from kit.optimize.cost.selection import holds
 from kit.optimize.protection import GroupGuard, Grouping, Scored
 from kit.optimize.race import Race
 from kit.optimize.result import changed_options
@@ -30,12 +33,14 @@ MAX_SEARCHES = 2
 
 
 class Search:
-    def __init__(self, optimizer: Any, settings: optimizers.Settings) -> None:
-        self.settings = settings
+    def __init__(self, optimizer: Any, settings: optimizers.Settings, goal: Goal) -> None:
+        self.settings, self.goal = settings, goal
         self.scoreboard = Scoreboard(settings.metric, settings.threshold or PASS_MARK)
         is_own = isinstance(optimizer, str) and optimizer.lower() in ("race", "finetune")
         watched = settings if is_own else dataclasses.replace(settings, metric=self.scoreboard.watched)
         self.optimizer = optimizers.build(optimizer, watched)
+        if goal.models or goal.is_cost:
+            self.optimizer = ModelRace(self.optimizer, goal)
         self.grouping = Grouping()
         self.selection_score: float | None = None
         self.stopped: str | None = None
@@ -56,7 +61,12 @@ class Search:
             if self.stopped or not catalog.late:
                 break
         self._take_notes(reserve)
-        tuned = self._guarded(student, tuned, splits, reserve)
+        if self.goal.point is None:
+            tuned = self._guarded(student, tuned, splits, reserve)
+        if isinstance(self.optimizer, ModelRace):
+            tuned = self.optimizer.settled(student, tuned)
+            if self.goal.point is not None:
+                self.selection_score = self.optimizer.selection_score
         for trainer in optimizers.trainers(self.optimizer):
             self.notes += trainer.notes_on(tuned)
             self.stopped = self.stopped or trainer.stopped
@@ -72,9 +82,11 @@ class Search:
             return tuned
         uncompiled, winner, *others = finalists or (Scored(student.deepcopy()), Scored(tuned))
         guard = GroupGuard(uncompiled, splits.val, self.grouping, Runner(self.settings.metric, self.settings.workers))
+        tolerance = self.goal.tolerance
+        is_useful = None if tolerance is None else lambda other: holds(guard.gaps(other), tolerance)
         try:
             with supervised(), context.using(row_gate=reserve.gate):
-                chosen = guard.choose(winner, others)
+                chosen = guard.choose(winner, others, is_useful)
         except Halt as halt:
             if not isinstance(halt.error, BudgetExceeded):
                 raise

@@ -43,6 +43,7 @@ class _Serving:
             lm = kit.lm(named, **settings["lm_settings"])
         self.lm = lm
         self._everywhere = settings.get("lm_everywhere", False)
+        self._yields = settings.get("lm_yields", False)
         self.graph = load_tuned(found, program, self.lm)
 
     def predict(self, context: Any, model_input, params: Any = None) -> Any:  # type: ignore[no-untyped-def]
@@ -54,7 +55,7 @@ class _Serving:
         # Tools that act once, and pauses, need a checkpointer.
         graph = self.graph.copy({"checkpointer": self.graph.checkpointer or InMemorySaver(serde=serializer())})
         config = {"configurable": {"thread_id": uuid.uuid4().hex}}
-        everywhere = using(lm=self.lm) if self.lm and self._everywhere else nullcontext()
+        everywhere = using(lm=self.lm, lm_yields=self._yields) if self.lm and self._everywhere else nullcontext()
         with dspy.context(lm=self.lm or dspy.settings.lm), everywhere, halts_as_errors():
             if needs_event_loop(graph):
                 state = wait_for_users(graph.ainvoke(inputs, config))
@@ -69,8 +70,8 @@ class TunedGraph(_Serving, PythonModel):
 
 def load_tuned(found: Any, program: str | os.PathLike[str], lm: dspy.BaseLM | None) -> Any:
     with dspy.context(lm=lm or dspy.settings.lm):  # The program may give this model to a call site.
-        graph, embedder = (found.graph, found.embedder) if isinstance(found, kit.Task) else (found, None)
-        return kit.load(Path(program), graph, embedder=embedder).graph
+        task = found if isinstance(found, kit.Task) else kit.Task(graph=found)
+        return kit.load(Path(program), task.graph, models=task.offered_models, embedder=task.embedder).graph
 
 
 def model_settings(lm: Any) -> dict[str, Any]:
@@ -91,4 +92,5 @@ def model_settings(lm: Any) -> dict[str, Any]:
     settings = {name: plain(tested.kwargs[name]) for name in sorted(shown)}
     # DSPy's default model answers only the calls that have none of their own.
     is_default = not chosen and default is not None and lm is not None and default.model == lm.partition("@")[0]
-    return {"lm": lm, "lm_everywhere": not is_default, "tested_model": tested.model, "lm_settings": settings}
+    where = {"lm_everywhere": not is_default, "lm_yields": current().lm_yields}
+    return {"lm": lm, **where, "tested_model": tested.model, "lm_settings": settings}

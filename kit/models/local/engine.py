@@ -62,6 +62,13 @@ class LocalLM(dspy.LM):
         return twin
 
     @property
+    def hub_id(self) -> str | None:
+        """The name from which `kit.lm` would make this very model on any machine."""
+        engine = engine_of(self)
+        is_plain = engine.context == DEFAULT_CONTEXT and not hasattr(self, "kit_adapter")
+        return engine.source if is_plain and not Path(engine.source).is_absolute() else None
+
+    @property
     def trained_from(self) -> str | None:
         return (training := engine_of(self).training) and training.base_name
 

@@ -29,6 +29,7 @@ class Prompt:
     pooled: Pooled | None = None  # For the two below.
     nearest: int = 0
     shortcut: Trained | None = None
+    model: dspy.BaseLM | None = None
 
     @cached_property
     def worked(self) -> int:
@@ -45,7 +46,7 @@ class Prompt:
         parts += [f"the {self.nearest} nearest demos"] * bool(self.nearest)
         parts += [f"a shortcut for {self.shortcut.share:.0%} of calls"] if self.shortcut else []
         parts += ["new instructions"] * bool(self.instructions) + ["your demos dropped"] * self.drops_own_demos
-        return " + ".join(parts) or "no change"
+        return " + ".join([*([self.model.model] if self.model else []), *parts]) or "no change"
 
 
 def describe(prompts: Mapping[str, object], changed: str | None = None) -> str:
@@ -111,6 +112,8 @@ def with_prompts(program: dspy.Module, prompts: Mapping[str, Prompt]) -> dspy.Mo
         if prompt.pooled:
             predictor.pool, predictor.nearest = prompt.pooled.pool, prompt.nearest
             predictor.shortcut = prompt.shortcut and prompt.shortcut.shortcut
+        if prompt.model:
+            predictor.lm = prompt.model
         if prompt.instructions:
             predictor.signature = predictor.signature.with_instructions(prompt.instructions)
     return tuned

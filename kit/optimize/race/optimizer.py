@@ -19,6 +19,7 @@ from kit.optimize.labels import interleave
 from kit.optimize.race.allowance import Allowance
 from kit.optimize.race.bootstrapping import Bootstrapper, nothing_passed
 from kit.optimize.race.candidates import Candidate, copy_of
+from kit.optimize.race.coverage import Demo
 from kit.optimize.race.demo_pool import DemoPool
 from kit.optimize.race.graph_options import OptionProposer, OptionSelection, allowance_factor, best_teacher
 from kit.optimize.race.history import History
@@ -37,6 +38,7 @@ MOST_PASSES_OF_FEW = 8.5  # so a few rows may be passed over more often.
 FEWEST_ROWS = 40
 FINALISTS = 8
 WITH_INSTRUCTIONS = 1.25
+ONLY_LUCK = "No candidate beat the uncompiled program by more than luck. More rows could show a small gain."
 
 
 class Race(Teleprompter):
@@ -82,6 +84,9 @@ class Race(Teleprompter):
 
     def planned_rows(self, train_count: int, val_count: int, student: dspy.Module | None = None) -> int:
         """About how many program runs a compile pays for, bootstrapping included. A clear race ends sooner."""
+        return self._usual_rows(train_count, val_count, student)
+
+    def _usual_rows(self, train_count: int, val_count: int, student: dspy.Module | None) -> int:
         if self.rows is not None:
             return int(self.rows)
         val_count = val_count or held_out_count(train_count)
@@ -134,7 +139,8 @@ class Race(Teleprompter):
         thorough = any(given is not None for given in (teacher, self.teacher_lm, writer))
         if has_options := allowance_factor(student) > 1:
             teacher = teacher or best_teacher(student, pool, runner, self.teacher_lm)
-        Bootstrapper(pool, runner, teacher or student, self.teacher_lm).fill(planned, thorough=thorough)
+        bootstrapper = Bootstrapper(pool, runner, teacher or student, self.teacher_lm)
+        bootstrapper.fill(self._usual_rows(len(train), len(val), student), thorough=thorough)
         pool.fit_labelled_demos()
         if not pool.passes:
             self.notes.append(nothing_passed([run for _, run in pool.runs]))
@@ -147,7 +153,13 @@ class Race(Teleprompter):
         proposer: Any = Proposer(pool, wordings, rng, lambda: pool_sites(student, pool, self.notes))
         if has_options:
             proposer = OptionProposer(proposer, student, rng, self.notes)
-        return (OptionSelection if has_options else Selection)(student, rows, runner, proposer, allowance)
+            return OptionSelection(student, rows, runner, proposer, allowance)
+        return self._selection(student, rows, runner, proposer, allowance)
+
+    def _selection(
+        self, student: dspy.Module, rows: Sequence[Demo], runner: Runner, proposer: Proposer, allowance: Allowance
+    ) -> Selection:
+        return Selection(student, rows, runner, proposer, allowance)
 
     def _conclude(self, student: dspy.Module, selection: Selection | None, winner: Candidate | None) -> dspy.Module:
         if self.stopped:
@@ -186,7 +198,7 @@ def _why_unchanged(candidates: Sequence[Candidate]) -> list[str]:
         [(error, _)] = Counter(row.error for row in rows).most_common(1)
         return [f"Every validation run crashed, so nothing was changed. Mend this first: {error}"]
     if any(candidate.lead_over(candidates[0]) > 0 for candidate in candidates):
-        return ["No candidate beat the uncompiled program by more than luck. More rows could show a small gain."]
+        return [ONLY_LUCK]
     return []
 
 

@@ -31,6 +31,8 @@ OPTION = 0.1
 ALL_OPTIONS = 0.03
 NEAREST = 0.1
 SHORTCUT = 0.1
+MODEL = 0.5
+MODEL_WITH_DEMOS = 0.2  # A weak model may need the demos that a strong one does without.
 PRIOR_PAIRS = 40  # The evidence that it takes to outweigh USUAL_INTERACTION.
 # The gain expected before any evidence, in standard deviations of one score.
 GAIN_OF_DEMOS = 0.1
@@ -74,6 +76,11 @@ class ScoreModel:
     def estimate(self, candidate: Candidate) -> float:
         # Rounded, so that the last bits of a linear solver decide nothing.
         return round(self._level + self._scale * float(self._mean[self._index[candidate]]), 9)
+
+    def gap(self, candidate: Candidate, rival: Candidate) -> tuple[float, float]:
+        """The mean and variance of the true difference in their scores."""
+        pair, signs = [self._index[candidate], self._index[rival]], np.array([self._scale, -self._scale])
+        return float(signs @ self._mean[pair]), float(signs @ self._covariance[np.ix_(pair, pair)] @ signs)
 
     def expected_gain(self, challenger: Candidate, leader: Candidate, rows: float) -> float:
         """The gain to expect from comparing the two on so many more rows and keeping the better one."""
@@ -131,6 +138,8 @@ def _kernels(prompts: Sequence[Prompt]) -> tuple[np.ndarray, np.ndarray]:
     shape = same_kinds * np.exp(-((doublings[:, None] - doublings) ** 2) / 4)
     effects = WHOLE_PROMPT * same + DEMOS * overlap + SHAPE * shape
     effects += INSTRUCTIONS * same_instructions + HAVING_DEMOS * both_have_demos
+    if not (same_model := _equal([prompt.model for prompt in prompts])).all():
+        effects += same_model * (MODEL + MODEL_WITH_DEMOS * both_have_demos)
     nearest = np.array([bool(prompt.nearest) for prompt in prompts])
     answered = np.array([prompt.shortcut.share if prompt.shortcut else 0 for prompt in prompts])
     # A prompt matters only in the calls that reach the model, and a lower threshold answers all that a higher one does.

@@ -38,7 +38,11 @@ def resolve(wanted: dict[str, Any] | None, served: Sequence[dspy.BaseLM]) -> dsp
             changes = {name: wanted[name] for name in ("cache", *_SAMPLING) if wanted[name] != own[name]}
             return lm.copy(**changes) if changes else lm
     names = ", ".join(lm.model for lm in served) or "none"
-    raise Halt(KitError(f"It lacks the model {wanted['fixed']}, and has {names}. Start it with --lm or --teacher-lm."))
+    raise Halt(
+        KitError(
+            f"It lacks the model {wanted['fixed']}, and has {names}. Start it with --lm, --models or --teacher-lm."
+        )
+    )
 
 
 def _trained(wanted: dict[str, Any], served: Sequence[dspy.BaseLM]) -> dspy.BaseLM:
