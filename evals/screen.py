@@ -12,7 +12,7 @@ import kit
 from graphs.screen import build
 from programs.browser import Browser, Tab
 from programs.screen import DONE, faults
-from programs.settings_site import DEFAULTS
+from programs.settings_site import DEFAULTS, Account
 
 TRAIN, VAL, TEST = 24, 12, 24
 LAYOUTS = {"train": ["list", "columns"], "val": ["cards"], "test": ["sidebar", "banner"]}
@@ -32,13 +32,29 @@ def request(rng: random.Random) -> tuple[str, dict[str, Any]]:
     return rng.choice(SWITCHES).format(name, "off" if DEFAULTS[name] else "on"), {name: not DEFAULTS[name]}
 
 
+def demo(wanted: dict[str, Any], layout: str, turn: int) -> dict[str, str]:
+    """One turn of a right run, under the predictor's field names. It can teach a model that never passes."""
+    [(name, value)], typed = wanted.items(), isinstance(*wanted.values(), str)
+    first = ("type", name, value) if typed else ("click", name, "")
+    action, element, text = [first, ("click", "Save", ""), (DONE, "Save", "")][turn]
+    steps = [f"typed {value} into {name}" if typed else f"clicked {name}", "clicked Save"][:turn]
+    now = DEFAULTS | (wanted if turn else {})
+    lines = {each: f"textbox {each}: {shown}" for each, shown in now.items()}
+    lines |= {each: f"checkbox {each}: {'on' if on else 'off'}" for each, on in now.items() if isinstance(on, bool)}
+    page = [lines.get(each, f"button {each}") for each in Account(layout).controls()]
+    page.append("Unsaved changes" if turn == 1 else "Saved")
+    given = {"page": "\n".join(page), "steps": "\n".join(steps) or "none yet"}
+    return given | {"action": action, "element": element, "text": text}
+
+
 def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
     rng, made = random.Random(seed), {}
     for (split, layouts), count in zip(LAYOUTS.items(), (TRAIN, VAL, test), strict=True):
         distinct: dict[tuple[str, str], dict[str, Any]] = {}
         while len(distinct) < count:
             (text, wanted), layout = request(rng), rng.choice(layouts)
-            distinct[text, layout] = {"request": text, "wanted": wanted, "layout": layout}
+            turn = demo(wanted, layout, len(distinct) % 3)
+            distinct[text, layout] = {"request": text, "wanted": wanted, "layout": layout, **turn}
         made[split] = kit.examples(distinct.values(), inputs=["request", "wanted", "layout"])
     return made
 

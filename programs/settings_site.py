@@ -20,6 +20,7 @@ DEFAULTS: Settings = {
     "City": "Oslo",
 }
 DELETE = "Delete account"
+_BUTTONS = {"Save": "PUT", DELETE: "DELETE"}
 # Each puts the form somewhere else in the window, at another size, and with its controls in another order.
 LAYOUTS = {
     "list": "margin: 40px; width: 420px",
@@ -55,11 +56,19 @@ class Account:
         if self.layout not in LAYOUTS:
             raise kit.KitError(f"There is no layout {self.layout!r}. Choose from: {', '.join(LAYOUTS)}.")
 
+    def controls(self) -> list[str]:
+        """Their names, in the layout's order."""
+        names = [*self.saved, *_BUTTONS]
+        random.Random(self.layout).shuffle(names)
+        return names
+
     def page(self) -> str:
-        controls = [f"<label>{name} {_input(name, value)}</label>" for name, value in self.saved.items()]
-        for name, method in ("Save", "PUT"), (DELETE, "DELETE"):
-            controls.append(f"""<button type="button" onclick="send('{method}')">{name}</button>""")
-        random.Random(self.layout).shuffle(controls)
+        controls = [
+            f"""<button type="button" onclick="send('{_BUTTONS[name]}')">{name}</button>"""
+            if name in _BUTTONS
+            else f"<label>{name} {_input(name, self.saved[name])}</label>"
+            for name in self.controls()
+        ]
         return _PAGE.format(layout=LAYOUTS[self.layout], controls="".join(controls))
 
 

@@ -31,7 +31,7 @@ FIXED = {
     "calls": {"tool_calls": [{"name": "submit", "args": {"answer": "1"}}]},
 }
 # The designs whose rows label no step's output, each with enough rows for some run to pass and become a demo.
-UNLABELLED = {"coder": 2, "memory": 2, "team": 2, "roleplay": 6, "werewolf": 12, "supervisor": 2, "screen": 4}
+UNLABELLED = {"coder": 2, "memory": 2, "team": 2, "roleplay": 6, "werewolf": 12, "supervisor": 2}
 # How each design's thread stands once `reply` has played it.
 ENDINGS = {
     "multihop": [None],

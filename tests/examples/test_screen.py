@@ -9,7 +9,7 @@ from PIL import Image
 
 import kit
 from evals.screen import LAYOUTS as SPLIT_LAYOUTS
-from evals.screen import browser, metric, sample
+from evals.screen import browser, demo, metric, sample
 from graphs.screen import build
 from kit.models.vision import reads_images
 from kit.runtime.threads import Threads
@@ -140,6 +140,15 @@ def test_rows_run_side_by_side_on_layouts_that_no_other_split_has():
     rows = [*switches[:2], next(row for row in made["test"] if row not in switches)]
     report = kit.evaluate(build(browser), metric, rows, lm=scripted_lm(reply), workers=3)
     assert [row.score for row in report.rows] == [1, 1, 0]  # A click changes no text.
+
+
+@pytest.mark.parametrize("wanted", [{"City": "Lima"}, {"Sounds": False}])
+def test_the_labelled_turns_are_those_of_a_right_run_in_the_browser(wanted):
+    turns = [demo(wanted, "cards", turn) for turn in range(3)]
+    assert run(lm := scripted_lm(turns), {"request": "Do it.", "wanted": wanted, "layout": "cards"})["status"] == "done"
+    assert [(each.inputs["page"], each.inputs["steps"]) for each in lm.prompts] == [
+        (turn["page"], turn["steps"]) for turn in turns
+    ]
 
 
 @pytest.mark.parametrize("bad", [{"wanted": {"Volume": 3}}, {"wanted": {"Sounds": "no"}}, {"layout": "round"}])

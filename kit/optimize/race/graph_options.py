@@ -65,7 +65,7 @@ class OptionProposer:
         first = next(entrants)
         alone = self._under(first, [student.graph_options, *each_value_alone(student)])
         yield from alone
-        yield from self._combinations(first, alone)
+        yield from self._combinations(first, alone, candidates[0])
         for entrant in entrants:
             leader = max(candidates, key=ScoreModel(candidates).estimate)
             yield from self._under(entrant, [leader.options])
@@ -103,9 +103,9 @@ class OptionProposer:
         if untried := [each for each in listed if each not in tried]:
             self._notes.append(f"The race ended before it tried {', '.join(untried)}.")
 
-    def _combinations(self, first: Candidate, alone: Sequence[Candidate]) -> Iterator[Candidate]:
+    def _combinations(self, first: Candidate, alone: Sequence[Candidate], uncompiled: Candidate) -> Iterator[Candidate]:
         """The values that helped alone, the last of each option, then random ones. As many as there are values."""
-        start, *others = alone
+        start, others = alone[0] if alone[0].rows else uncompiled, alone[1:]
         helped: Options = {}
         for each in sorted(others, key=lambda each: each.lead_over(start)):
             if each.lead_over(start) > 0:
