@@ -92,6 +92,18 @@ def test_a_teachers_passing_runs_train_every_step_in_the_students_format(base, l
     assert len({lm.model for lm in result.program.binding().models.values()}) == 1
 
 
+def test_a_step_that_only_the_teacher_reaches_is_trained_too_and_training_runs_once(base, lessons):
+    route, sort = dspy.Predict("question -> topic"), dspy.Predict(apps.Sort)
+
+    def step(state):
+        is_open = route(question=state["question"]).topic == "open"
+        return {"answer": sort(word=state["question"]).answer if is_open else "none"}
+
+    teacher = scripted_lm(lambda prompt: {"topic": "open", "answer": "fruit" if "fff" in prompt.text else "tree"})
+    result = finetune(chain(step), ANSWER, words(8), lm=small(base), teacher_lm=teacher)
+    assert len(result.program.binding().models) == 2 and len(lessons) == 12
+
+
 def test_an_agent_learns_what_to_say_after_a_tool(base, lessons):
     def teach(prompt):
         if prompt.messages[-1]["role"] == "tool":

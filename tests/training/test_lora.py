@@ -26,9 +26,9 @@ def trainer(metric, **settings):
 
 
 def test_an_agent_learns_its_tool_and_the_loss_falls(base):
-    graph = apps.agent(kit.chat_model(base, max_tokens=32))
+    graph = apps.agent(kit.chat_model(base, max_tokens=32, train_kwargs=SETTINGS))
     splits = {"train": requests(40, 10), "test": requests(20, 50)}
-    result = kit.compile(graph, CALL, **splits, optimizer=trainer(CALL), real_tools=["file"])
+    result = kit.compile(graph, CALL, **splits, optimizer="finetune", real_tools=["file"])
     assert result.after.score >= 0.9 and result.comparison.verdict == "better"
     assert result.after.per_row["tokens"] < result.before.per_row["tokens"] / 2
     losses = Training.of(*result.program.trained_files()).losses
@@ -49,6 +49,24 @@ def test_dspy_alone_can_train_and_use_the_local_model(base):
     ]
     trained = kit.lm(base).finetune(chats, None, SETTINGS).result()
     assert [kit.chat_model(trained).invoke(word).text for word in ("fff 12", "ttt 13")] == ["fruit", "tree"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"_is_fast_in_bfloat16": lambda device: True}, {"_TOKENS_A_PASS": 8, "_SHORT_ROW": 8}],
+    ids=["bf16", "long"],
+)
+def test_the_paths_for_other_hardware_and_long_rows_learn_the_same(changes, checkpoint, tmp_path, monkeypatch):
+    from kit.models.local import lora
+
+    def losses():
+        plan = lora.batches([([5, 6, 7 + n] * n, [20 + n, 2]) for n in range(1, 9)], 8, 6, 0)
+        return list(lora.Trainer(checkpoint, plan, tmp_path / "state", rank=4, learning_rate=0.001, seed=0).steps())
+
+    usual = losses()
+    for name, value in changes.items():
+        monkeypatch.setattr(lora, name, value)
+    assert losses() == pytest.approx(usual, rel=0.05) and usual[-1] < 0.8 * usual[0]
 
 
 def test_a_rate_that_diverges_is_named(base):

@@ -42,8 +42,8 @@ def check(lm: dspy.BaseLM, train_kwargs: dict[str, Any]) -> None:
         if (server := (Prepared.of(lm, ".").server() or target).rstrip("/")) != target:
             mend = "If its server has OpenAI's fine-tuning API, set OPENAI_BASE_URL to it. Or train a local model."
             raise KitError(f"{lm.model} is at {server}, but DSPy would upload the training data to {target}. {mend}")
-        if not os.environ.get("OPENAI_API_KEY"):
-            raise KitError(f"DSPy trains {lm.model} with the key in OPENAI_API_KEY, which is not set. Set it.")
+        if not (key := os.environ.get("OPENAI_API_KEY")) or lm.kwargs.get("api_key", key) != key:
+            raise KitError(f"DSPy trains {lm.model} with the key in OPENAI_API_KEY. Set that to the model's key.")
 
 
 def train(lm: dspy.BaseLM, chats: list[Chat], train_kwargs: dict[str, Any]) -> dspy.BaseLM:

@@ -29,6 +29,7 @@ BATCH = 256
 class Finetune(dspy.BootstrapFinetune):
     """Trains the model that each call site uses, on labels and on passing runs, its own or `teacher_lm`'s.
 
+    With `student_lm`, that model is trained instead, and takes over from those that taught it.
     DSPy's own would train on how it formats a stand-in, which for a LangChain call is not what the model is sent.
     """
 
@@ -36,13 +37,16 @@ class Finetune(dspy.BootstrapFinetune):
         self,
         metric: Metric | None = None,
         *,
+        student_lm: Any = None,
         teacher_lm: Any = None,
         threshold: float | None = None,
         exclude_demos: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(metric, exclude_demos=exclude_demos, **options)
-        self.teacher_lm, self.threshold = as_lm(teacher_lm), threshold or PASS_MARK
+        self.student_lm, self.teacher_lm = as_lm(student_lm), as_lm(teacher_lm)
+        self.threshold = threshold or PASS_MARK
+        self._runs_again = False  # A compile does, once, if the teacher reaches new call sites.
         self.everywhere: dspy.BaseLM | None = None  # The compile's `lm=`.
         self._notes: list[str] = []
         self._trained: set[str] = set()
@@ -54,7 +58,7 @@ class Finetune(dspy.BootstrapFinetune):
             mend = "Give it to the model instead: kit.lm(model, adapter=adapter)."
             raise KitError(f"With `adapter`, BootstrapFinetune would train on prompts that are never sent. {mend}")
         twin = copy.copy(stock) if isinstance(stock, cls) else cls()
-        vars(twin).update(vars(stock), everywhere=context.current().lm)
+        vars(twin).update(vars(stock), everywhere=context.current().lm, _runs_again=True)
         return twin
 
     def compile(self, student: GraphProgram, trainset: list[dspy.Example], teacher: Any = None) -> GraphProgram:
@@ -73,7 +77,7 @@ class Finetune(dspy.BootstrapFinetune):
         return {site.name: lm or _own_model(site) for site, lm in chosen.items()}
 
     def trainable(self, program: GraphProgram) -> dict[str, dspy.BaseLM]:
-        models = self.models_of(program)
+        models = dict.fromkeys(program.stand_ins, self.student_lm) if self.student_lm else self.models_of(program)
         if not (found := {name: lm for name, lm in models.items() if jobs.can_train(lm)}):
             names = ", ".join(sorted({lm.model for lm in models.values()}))
             mend = 'Give `lm="local"` or --lm local to train a small model, and this one as `teacher_lm`.'
@@ -93,8 +97,13 @@ class Finetune(dspy.BootstrapFinetune):
         models, student = self.trainable(program), program.deepcopy()
         for name in models if self.exclude_demos else ():
             student.stand_ins[name].demos = []
-        chats = Chats(student, models, self.metric, skip_reasoning=not (self.teacher_lm or teacher))
+        for name in models:  # These would answer for the model, or lengthen its prompt again.
+            vars(student.stand_ins[name]).update(nearest=0, shortcut=None)
+        chats = Chats(student, models, self.metric, skip_reasoning=not (self.teacher_lm or self.student_lm or teacher))
         runs = self._gather(chats, student, (teacher or program).deepcopy(), rows)
+        if self._runs_again and program.catalog.late and not self.stopped:
+            self._runs_again = False
+            return program
         found = {name: own for name in models if (own := chats.of(name))}
         if not found:
             cause = self.stopped or (nothing_passed(runs).replace("became a demo", "can be learnt") if runs else "")
@@ -110,7 +119,7 @@ class Finetune(dspy.BootstrapFinetune):
                 student.stand_ins[name].lm = trained.copy(**models[name].kwargs)
         for name, stand_in in student.stand_ins.items():
             if name not in found:
-                stand_in.demos = list(program.stand_ins[name].demos)
+                student.stand_ins[name] = program.deepcopy().stand_ins[name]
             self._notes.append(_note(name, stand_in.lm, len(found.get(name, ())), chats, name in models))
         return student
 
