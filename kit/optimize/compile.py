@@ -133,7 +133,8 @@ def _compile(
     with tracking.run(name, params) as run, halts_as_errors(), meter() as spent, meter(once_each=True) as cold:
         with budget or nullcontext(), ExitStack() as timing:
             estimate = _discover(student, splits, search, workers)
-            timing.enter_context(context.using(needs_seconds=getattr(search.optimizer, "unit", None) == "seconds"))
+            is_timed = search.goal.is_cost and not estimate.per_row["dollars"]
+            timing.enter_context(context.using(needs_seconds=is_timed))
             on_estimate(estimate)
             before = score(student, splits.test, name=f"{name}: before") if splits.test else None
             tuned = search.run(student, splits, before.per_row if before and before.rows else estimate.per_row)
@@ -162,9 +163,11 @@ def _compile(
             changed_options=changed_options(student, tuned),
         )
         if (tolerance := search.goal.tolerance) is not None:
-            result.cost = CostSummary(tolerance, search.optimizer.frontier, search.goal.point)
+            result.cost = CostSummary(tolerance, getattr(search.optimizer, "frontier", None), search.goal.point)
             if result.comparison and result.changed:
                 result.cost.measure(result.comparison, cold.usage.total)
+            if optimizers.trainers(search.optimizer):
+                result.cost.spent = None  # What training cost is not known, so neither is the payback.
         tuned.made_by = method | _record(result, metric, data_hash(splits.test))
         log_compile(run, name, result, search.optimizer)
     return result

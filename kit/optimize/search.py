@@ -23,6 +23,7 @@ from kit.optimize.budget_reserve import BudgetReserve
 from kit.optimize.cost.goal import Goal
 from kit.optimize.cost.optimizer import ModelRace
 from kit.optimize.cost.selection import holds
+from kit.optimize.finetune import Finetune
 from kit.optimize.protection import GroupGuard, Grouping, Scored
 from kit.optimize.race import Race
 from kit.optimize.result import changed_options
@@ -39,7 +40,9 @@ class Search:
         is_own = isinstance(optimizer, str) and optimizer.lower() in ("race", "finetune")
         watched = settings if is_own else dataclasses.replace(settings, metric=self.scoreboard.watched)
         self.optimizer = optimizers.build(optimizer, watched)
-        if goal.models or goal.is_cost:
+        if isinstance(self.optimizer, Finetune):
+            self.optimizer.seek(goal)
+        elif goal.models or goal.is_cost:
             self.optimizer = ModelRace(self.optimizer, goal)
         self.grouping = Grouping()
         self.selection_score: float | None = None

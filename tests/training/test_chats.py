@@ -8,6 +8,7 @@ import pytest
 from langchain_openai import ChatOpenAI
 
 import kit
+from kit.bridge.tuning import Pool
 from kit.models.local import finetuning, shortening
 from kit.testing import scripted_lm
 from tests.shapes import chain, exact, rows, two_steps
@@ -132,6 +133,31 @@ def test_a_model_trained_from_lm_answers_in_its_place_and_no_other_does(base, le
     assert list(result.after.usage.by_model) == [trained.model] != list(result.before.usage.by_model)
     other = kit.evaluate(result.program, ANSWER, words(2), lm=scripted_lm({"answer": "tree"}))
     assert list(other.usage.by_model) == ["scripted"]
+
+
+def test_a_small_model_is_trained_to_replace_the_graphs_own(base, lessons):
+    large = scripted_lm(lambda prompt: "fruit" if "fff" in prompt.text else "tree", name="large", price=(10, 10))
+    graph, unlabelled = (
+        apps.chat(kit.chat_model(large)),
+        [row.without("answer").with_inputs("question") for row in words(12)],
+    )
+    options = {"models": [small(base)], "goal": "cost", "test": unlabelled[8:]}
+    result = finetune(graph, lambda example, run: run.answer in ("fruit", "tree"), unlabelled[:8], **options)
+    assert len(lessons) == 6 and "6 from passing runs" in str(result)
+    assert (result.before.score, result.cost.saving.share, result.cost.payback_runs) == (1, 1, None)
+    with pytest.raises(kit.KitError, match="trains one model"):
+        finetune(graph, ANSWER, words(8), models=[small(base), large])
+
+
+def test_training_replaces_a_programs_demos_pool_and_earlier_weights(base, lessons, sent):
+    program = finetune(apps.predictor(), ANSWER, words(8), lm=small(base)).program
+    [stand_in] = program.predictors()
+    stand_in.demos = [demo := {"word": "a demo", "answer": "tree"}]
+    stand_in.pool, stand_in.nearest = Pool(embedder="lexical", fields=["word"], demos=[demo]), 1
+    again = finetune(program, ANSWER, words(10), models=[small(base)]).program
+    [tuning] = again.binding().tunings.values()
+    assert tuning.parts().keys() == {"model"} and again.trained_files() != program.trained_files()
+    assert len(lessons) == 6 + 8 and "a demo" not in str([lessons, sent[-1]])
 
 
 def test_dspys_own_trainers_work_on_langchain_calls(base, lessons):

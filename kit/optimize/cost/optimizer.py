@@ -33,7 +33,7 @@ ROWS_A_MODEL = 0.2  # In a search by score, each model adds this share to the al
 class ModelRace(Race):
     def __init__(self, race: Any, goal: Goal) -> None:
         if not isinstance(race, Race):
-            raise KitError('Only Race can choose among `models` or seek `goal="cost"`. Leave `optimizer` out.')
+            raise KitError('Only Race and finetune can take `models` or seek `goal="cost"`. Leave `optimizer` out.')
         self.__dict__.update(vars(race))
         self.goal = goal
         self.frontier: Frontier | None = None

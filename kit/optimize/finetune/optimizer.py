@@ -18,6 +18,7 @@ from kit.evaluation.program import GraphProgram, as_lm
 from kit.evaluation.rows import Row
 from kit.evaluation.runner import Job, Runner
 from kit.models.budget import BudgetExceeded
+from kit.optimize.cost.goal import Goal
 from kit.optimize.finetune import jobs
 from kit.optimize.finetune.chats import Chats
 from kit.optimize.race.bootstrapping import nothing_passed
@@ -61,6 +62,12 @@ class Finetune(dspy.BootstrapFinetune):
         vars(twin).update(vars(stock), everywhere=context.current().lm, _runs_again=True)
         return twin
 
+    def seek(self, goal: Goal) -> None:
+        """`models=` names the one to train. There is one candidate, so there is no frontier to choose from."""
+        if len(goal.models) > 1 or goal.point is not None:
+            raise KitError("finetune trains one model. Give only that as `models`, and no `point`.")
+        self.student_lm = next(iter(goal.models), self.student_lm)
+
     def compile(self, student: GraphProgram, trainset: list[dspy.Example], teacher: Any = None) -> GraphProgram:
         try:
             return self._compile(student, trainset, teacher[0] if isinstance(teacher, list) else teacher)
@@ -80,7 +87,7 @@ class Finetune(dspy.BootstrapFinetune):
         models = dict.fromkeys(program.stand_ins, self.student_lm) if self.student_lm else self.models_of(program)
         if not (found := {name: lm for name, lm in models.items() if jobs.can_train(lm)}):
             names = ", ".join(sorted({lm.model for lm in models.values()}))
-            mend = 'Give `lm="local"` or --lm local to train a small model, and this one as `teacher_lm`.'
+            mend = 'To train a small model in its place, give `models=["local"]` or --models local.'
             raise KitError(f"The graph calls {names}, which DSPy cannot train. {mend}")
         for lm in found.values():
             jobs.check(lm, self._settings_for(lm))
@@ -98,7 +105,7 @@ class Finetune(dspy.BootstrapFinetune):
         for name in models if self.exclude_demos else ():
             student.stand_ins[name].demos = []
         for name in models:  # These would answer for the model, or lengthen its prompt again.
-            vars(student.stand_ins[name]).update(nearest=0, shortcut=None)
+            vars(student.stand_ins[name]).update(nearest=0, shortcut=None, lm=None)
         chats = Chats(student, models, self.metric, skip_reasoning=not (self.teacher_lm or self.student_lm or teacher))
         runs = self._gather(chats, student, (teacher or program).deepcopy(), rows)
         if self._runs_again and program.catalog.late and not self.stopped:
