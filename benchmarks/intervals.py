@@ -1,4 +1,4 @@
-"""Coverage of the intervals and false gains of the comparison, by seeded simulation: python -m benchmarks.intervals"""
+"""Coverage of the intervals and false verdicts, by seeded simulation: python -m benchmarks.intervals"""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,8 +6,10 @@ from functools import cache
 import numpy as np
 
 from kit.evaluation.statistics import mean_interval, paired_interval
+from kit.optimize.cost.goal import TOLERANCE
 
-SIZES = (5, 10, 30, 100, 300)
+SIZES = (10, 30, 100, 300)
+Interval = Callable[[np.ndarray], tuple[float, float]]
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
 
@@ -38,6 +40,14 @@ DIFFERENCES: dict[str, tuple[float, Draw]] = {
     "Gain of 10 points, no row lost": (0.1, flips(0.1, 0.0)),
     "Gain of 25 points": (0.25, flips(0.3, 0.05)),
 }
+LOSSES: dict[str, tuple[float, Draw]] = {
+    "5 points worse, no row gained": (-0.05, flips(0, 0.05)),
+    "5 points worse, 55% of rows differ": (-0.05, flips(0.25, 0.3)),
+    "The same on every row": (0.0, flips(0, 0)),
+}
+SHOWN_SCORES = ("Pass or fail, 50%", "Pass or fail, 90%", "Graded, mostly near 0 or 1")
+SHOWN_GAINS = ("Gain of 10 points, no row lost",)
+SHOWN_TIES = ("No gain, 40% of rows differ", "No gain, +0.1 often and -0.9 rarely")
 
 
 def textbook(values: np.ndarray) -> tuple[float, float]:
@@ -53,9 +63,7 @@ def of_differences(differences: np.ndarray) -> tuple[float, float]:
     return paired_interval(np.maximum(-differences, 0).tolist(), np.maximum(differences, 0).tolist())
 
 
-def simulate(
-    interval: Callable[[np.ndarray], tuple[float, float]], truth: float, draw: Draw, rows: int, draws: int = 2000
-) -> tuple[float, float]:
+def simulate(interval: Interval, truth: float, draw: Draw, rows: int, draws: int = 2000) -> tuple[float, float]:
     """The share of intervals that hold the truth, and the share that lie wholly above zero."""
     rng = np.random.default_rng(rows)
     remembered = cache(lambda sample: interval(np.array(sample)))
@@ -63,18 +71,32 @@ def simulate(
     return float(np.mean((low <= truth) & (truth <= high))), float(np.mean(low > 0))
 
 
-def table(
-    title: str, cases: dict[str, tuple[float, Draw]], interval: Callable[..., tuple[float, float]], column: int
-) -> None:
-    print(f"| {title} | " + " | ".join(f"{rows} rows" for rows in SIZES) + " |\n" + "| --- " * (len(SIZES) + 1) + "|")
-    for name, (truth, draw) in cases.items():
-        pairs = [[simulate(way, truth, draw, rows)[column] for way in (interval, textbook)] for rows in SIZES]
+def shifted(interval: Interval) -> Interval:
+    """Above zero where it rules out a loss of the default tolerance, which is the verdict "as good"."""
+    return lambda values: (interval(values)[0] + TOLERANCE, 1.0)
+
+
+def main() -> None:
+    scores, differences, as_good = (
+        (of_scores, textbook),
+        (of_differences, textbook),
+        (shifted(of_differences), shifted(textbook)),
+    )
+    cases = [(f"Score covered: {name.lower()}", scores, SCORES[name], 0) for name in SHOWN_SCORES]
+    cases += [(f"Difference covered: {name.lower()}", differences, DIFFERENCES[name], 0) for name in SHOWN_GAINS]
+    cases += [(f'Called "better": {name.lower()}', differences, DIFFERENCES[name], 1) for name in SHOWN_TIES]
+    cases += [(f'Called "as good": {name.lower()}', as_good, case, 1) for name, case in LOSSES.items()]
+    print(
+        "| Percent of draws | "
+        + " | ".join(f"{rows} rows" for rows in SIZES)
+        + " |\n"
+        + "| --- " * (len(SIZES) + 1)
+        + "|"
+    )
+    for name, ways, case, column in cases:
+        pairs = [[simulate(way, *case, rows)[column] for way in ways] for rows in SIZES]
         print(f"| {name} | " + " | ".join(f"{100 * ours:.1f} ({100 * usual:.1f})" for ours, usual in pairs) + " |")
-    print()
 
 
 if __name__ == "__main__":
-    print("Percent of 2,000 draws. In brackets: the textbook mean ± 1.96 standard errors.\n")
-    table("Score covered", SCORES, of_scores, 0)
-    table("Difference covered", DIFFERENCES, of_differences, 0)
-    table('Called "better"', DIFFERENCES, of_differences, 1)
+    main()

@@ -76,6 +76,12 @@ class Context:
     outer: Context | None = None
     ended: bool = False
 
+    def answering(self, lm: Any) -> Any:
+        """The model that takes a call to `lm`."""
+        programs = self.binding.with_outer() if self.lm_yields and self.binding else ()
+        is_named = any(own.model == lm.model for active in programs for own in active.binding.models.values())
+        return lm if is_named else self.lm or lm
+
 
 # Each is called with tags for the trace that is being recorded.
 trace_markers: list[Callable[[dict[str, str]], None]] = []

@@ -62,7 +62,9 @@ def _config_of(lm: dspy.BaseLM) -> lm15.Config:
 def redirect(lm: dspy.BaseLM, prompt: Any, options: dict[str, Any]) -> tuple[dspy.BaseLM, Any, dict[str, Any]]:
     """Give a call to the model that answers at every call site, if there is one."""
     here = context.current()
-    if here.lm is None or here.sending or _is_a_copy(lm, here.lm) or getattr(lm, "trained_from", None) == here.lm.model:
+    if here.answering(lm) is lm or here.sending:
+        return lm, prompt, options
+    if _is_a_copy(lm, here.lm) or getattr(lm, "trained_from", None) == here.lm.model:
         return lm, prompt, options
     options = {name: value for name, value in options.items() if name not in CLIENT_KEYS}
     if isinstance(request := options.pop("request", prompt), lm15.Request):

@@ -4,6 +4,7 @@ import functools
 import random
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import dspy
@@ -193,7 +194,8 @@ def _discover(student: GraphProgram, splits: Splits, search: Search, workers: in
     for trainer in optimizers.trainers(search.optimizer):
         trainer.trainable(student)  # Refuses before the test is paid for.
     search_rows = optimizers.planned_rows(search.optimizer, splits, student)
-    return CostEstimate.of(probe.usage, len(probes), search_rows, len(splits.test))
+    estimate = CostEstimate.of(probe.usage, len(probes), search_rows, len(splits.test))
+    return replace(estimate, growth=1) if search.goal.is_cost else estimate  # Its candidates cost less than the graph.
 
 
 def _score(program: GraphProgram, rows: list[dspy.Example], *, metric: Metric, **options: Any) -> Report:

@@ -14,6 +14,7 @@ class CostEstimate:
     per_row: dict[str, float | None]
     search_rows: int | None
     test_rows: int
+    growth: float = DEMO_GROWTH
 
     @classmethod
     def of(cls, probe: Usage, probed_rows: int, search_rows: int | None, test_rows: int) -> CostEstimate:
@@ -26,7 +27,7 @@ class CostEstimate:
         return {
             name: None
             if amount is None
-            else amount * (self.test_rows + with_demos * (1 if name == "calls" else DEMO_GROWTH))
+            else amount * (self.test_rows + with_demos * (1 if name == "calls" else self.growth))
             for name, amount in self.per_row.items()
         }
 

@@ -70,6 +70,11 @@ def test_the_strong_models_runs_teach_the_cheap_one():
     assert choices(result) == [("small", True), (None, False)] and result.verdict.startswith("as good")
 
 
+def test_with_lm_each_call_site_is_saved_with_the_model_that_it_was_tested_on():
+    result, _ = compiled(only_picks, lm=scripted_lm(able, name="given", price=(1, 1)), test=None)
+    assert choices(result) == [("small", False), ("given", False)]
+
+
 def test_nothing_changes_where_no_cheaper_program_holds():
     result, _ = compiled(lambda prompt: dict.fromkeys(prompt.output_fields, "?"))
     assert not result.changed and result.cost.saving is None and "No cheaper program" in result.notes[0]

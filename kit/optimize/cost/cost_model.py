@@ -7,8 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
+from kit.errors import KitError
 from kit.evaluation.costs import Unit
 from kit.evaluation.rows import Row
+from kit.optimize.cost.goal import PRICE_MEND
 from kit.optimize.race.candidates import Candidate, Prompt
 
 OWN_PATH_ROWS = 20  # From so many rows on, a candidate's own count of calls is trusted: a weak model may loop more.
@@ -56,8 +58,10 @@ class CostModel:
         for node, usage in row.usage.by_node.items():
             here = {name: (lm := prompts[name].model) and lm.model for name in calls if self._nodes[name] == node}
             for model, used in usage.by_model.items():
-                amount = getattr(used.total, self.unit)
-                amount = 0.0 if amount is None else amount
+                if (amount := getattr(used.total, self.unit)) is None:
+                    raise KitError(
+                        f"A reply of {model} had no price or token counts, so its cost is unknown. {PRICE_MEND}"
+                    )
                 names = [name for name in here if here[name] == model]
                 names = names or [name for name in here if here[name] not in usage.by_model]
                 weights = {name: calls[name] * self.size(name, prompts[name]) for name in names}

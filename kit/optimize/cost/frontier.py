@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Point:
     name: str
-    score: float  # An estimate from the validation rows that it ran.
+    score: float  # The graph's own on the validation rows, plus this one's lead on those that it ran.
     cost: float
     rows: int
     program: GraphProgram
@@ -58,24 +59,28 @@ class Frontier(list[Point]):
         figure.savefig(path)
 
     def draw(self, figure: Figure) -> None:
+        from matplotlib import ticker
+
         axes, most = figure.subplots(), max(point.rows for point in self.tried)
-        axes.step(
-            [p.cost for p in self],
-            [max(q.score for q in self if q.cost <= p.cost) for p in self],
-            "#bbbbbb",
-            where="post",
-        )
+        rows, label = (1000, "Dollars for 1,000 rows") if self.unit == "dollars" else (1, "Seconds a row")
+        best = accumulate((point.score for point in self), max)
+        axes.step([rows * point.cost for point in self], list(best), "#bbbbbb", where="post", zorder=1)
         others = [point for point in self.tried if point not in (self.original, self.chosen)]
-        groups = [("other candidates", "#999999", others), ("the graph as it was", "#d55e00", [self.original])]
-        for label, colour, points in [*groups, *([("chosen", "#0072b2", [self.chosen])] if self.chosen else [])]:
+        groups = {"other candidates": ("#999999", others), "the graph as it was": ("#d55e00", [self.original])}
+        for name, (colour, points) in (
+            groups | ({"chosen": ("#0072b2", [self.chosen])} if self.chosen else {})
+        ).items():
             areas = [15 + 100 * point.rows / most for point in points]
-            axes.scatter([p.cost for p in points], [p.score for p in points], areas, colour, label=label, zorder=2)
+            axes.scatter([rows * p.cost for p in points], [p.score for p in points], areas, colour, label=name)
         for number, point in enumerate(self):
-            axes.annotate(str(number), (point.cost, point.score), xytext=(-12, 6), textcoords="offset points")
+            axes.annotate(str(number), (rows * point.cost, point.score), xytext=(-12, 6), textcoords="offset points")
         costs = [point.cost for point in self.tried]
-        axes.set_xscale("log" if max(costs) > 10 * min(costs) > 0 else "linear")
-        axes.set(title="Score against cost (a larger dot ran more rows)", xlabel=f"{self.unit.capitalize()} a row")
-        axes.set_ylabel("Estimated score on validation rows")
+        if max(costs) > 10 * min(costs) > 0:
+            axes.set_xscale("log")
+            axes.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), minor_locator=ticker.NullLocator())
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_major_formatter("{x:.0%}")
+        axes.set(title="Score against cost (a larger dot ran more rows)", xlabel=label, ylabel="Validation score")
+        axes.margins(0.08)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)

@@ -1,6 +1,7 @@
 """Race, with a model for each call site and either goal."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import dspy
@@ -18,7 +19,7 @@ from kit.optimize.cost.proposals import ModelProposer
 from kit.optimize.cost.selection import MOST_ROWS, CostSelection
 from kit.optimize.race import Race
 from kit.optimize.race.allowance import Allowance
-from kit.optimize.race.candidates import Candidate
+from kit.optimize.race.candidates import Candidate, describe
 from kit.optimize.race.coverage import Demo
 from kit.optimize.race.optimizer import FINALISTS, ONLY_LUCK
 from kit.optimize.race.proposals import Proposer
@@ -94,10 +95,13 @@ class ModelRace(Race):
             mend = "Raise `tolerance`, or offer other `models`." if self.goal.models else "Offer cheaper `models`."
             self.notes = [note for note in self.notes if note != ONLY_LUCK]
             self.notes.append(f"No cheaper program held the score on the validation rows. {mend}")
-        points = {
-            each: Point(entry.name, entry.estimate, selection.costs.of(each), entry.rows, each.program(student))
-            for each, entry in zip(selection.candidates, self.history, strict=True)
-        }
+
+        def point(each: Candidate) -> Point:
+            score = min(max(uncompiled.score + fmean(each.gaps_to(uncompiled)), 0), 1)
+            name = "the graph as it was" if each is uncompiled else describe(each.prompts)
+            return Point(name, score, selection.costs.of(each), len(each.rows), each.program(student))
+
+        points = {each: point(each) for each in selection.candidates}
         finalists = [uncompiled, *selection.proven()][:FINALISTS]
         self.finalists = [(points[each].program, each.rows) for each in finalists]
         self.frontier = Frontier(points.values(), points[uncompiled], [points[each] for each in finalists], self.unit)

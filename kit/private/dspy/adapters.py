@@ -66,7 +66,7 @@ class _AdapterOfTheModel(_DefaultAdapter):
 def choose_adapter_by_model() -> None:
     @patch(importlib.import_module("dspy.predict.predict"), "resolve_adapter", takes=["lm", "adapter"])
     def resolve_by_model(resolve: Any, lm: dspy.BaseLM, adapter: dspy.Adapter, *args: Any) -> dspy.Adapter:
-        answering = context.current().lm or lm
+        answering = context.current().answering(lm)
         is_default = not dspy.settings.adapter and not _chosen_adapter(answering)
         return resolve(lm, adapter if is_default else adapter_for(answering), *args)
 

@@ -34,7 +34,7 @@ def setup_of(program: GraphProgram) -> dict[str, Any]:
         "models": {name: models.reference(lm) for name, lm in binding.models.items()},
         "lm": models.reference(dspy.settings.lm),
         "lm_everywhere": models.reference(context.current().lm),
-        "lm_yields": context.current().lm_yields,
+        "flags": {name: getattr(context.current(), name) for name in ("lm_yields", "needs_seconds")},
         "adapter": type(dspy.settings.adapter).__name__,
         "options": options | {"real_tools": sorted(program.options.real_tools)},
     }
@@ -54,7 +54,7 @@ class Setup:
         self.lm, self.lm_everywhere = (models.resolve(data[name], served) for name in ("lm", "lm_everywhere"))
         for tuning in (site["tuning"] for site in data["sites"]):
             tuning |= {name: data["large"][tuning[name]] for name in _LARGE & tuning.keys()}
-        self.lm_yields = data["lm_yields"]
+        self.flags = data["flags"]
         self._saved = SavedProgram(
             nodes=data["hashes"] or {}, call_sites=data["sites"], graph_options=data["graph_options"]
         )

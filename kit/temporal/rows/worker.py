@@ -120,7 +120,7 @@ class RowService:
         with (
             self._traces.following(ticket.tracing),
             dspy.context(lm=setup.lm),
-            context.using(lm=setup.lm_everywhere, lm_yields=setup.lm_yields),
+            context.using(lm=setup.lm_everywhere, **setup.flags),
             program.catalog.discovering(),
         ):
             row = runner.run_job(job)
