@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 # The gap's factor at a refusal, and the share that each reply in a row takes off. Where a refusal costs a whole
 # second, the limit is approached more slowly.
-_QUICKLY, _SLOWLY = (1.3, 0.002), (1.3, 0.00005)
+_QUICKLY, _SLOWLY = (1.3, 0.002), (1.15, 0.00015)
 _MOST_NARROWING = 0.06
 _FIRST_GAP, _WIDEST_GAP = 0.02, 2.0
 _CATCH_UP = 0.002  # A sleeper wakes late.
