@@ -58,7 +58,7 @@ class Finetune(dspy.BootstrapFinetune):
         if stock.adapter or stock.adapter.default_factory():
             mend = "Give it to the model instead: kit.lm(model, adapter=adapter)."
             raise KitError(f"With `adapter`, BootstrapFinetune would train on prompts that are never sent. {mend}")
-        twin = copy.copy(stock) if isinstance(stock, cls) else cls()
+        twin: Any = copy.copy(stock) if isinstance(stock, cls) else cls()
         vars(twin).update(vars(stock), everywhere=context.current().lm, _runs_again=True)
         return twin
 

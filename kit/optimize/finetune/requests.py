@@ -86,5 +86,5 @@ class _AsyncEngine(_Engine):
     async def complete(self, request: lm15.Request) -> Any:
         super().complete(request)
 
-    async def stream(self, request: lm15.Request) -> Any:  # type: ignore[override]
+    async def stream(self, request: lm15.Request) -> Any:
         yield super().complete(request)
