@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from numpy import ndarray  # First: DSPy 3.4 leaves numpy half loaded, and gguf's import of it would fail.
+
+# isort: split
 import gguf
-import numpy as np
 
 from kit.models.failures import ModelSetupError
 
@@ -89,7 +91,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+def tensors(folder: Path) -> Iterator[tuple[str, ndarray]]:
     for path in sorted(folder.glob("*.safetensors")):
         for name, tensor in gguf.utility.SafetensorsLocal(path).tensors.items():
             if "F" in tensor.dtype:  # Whole numbers, such as positions, are no weights.
@@ -97,6 +99,6 @@ def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
                 yield name, gguf.dequantize(tensor.mmap_bytes(), kind).reshape(tensor.shape)
 
 
-def _interleave_halves(weights: np.ndarray, heads: int) -> np.ndarray:
+def _interleave_halves(weights: ndarray, heads: int) -> ndarray:
     """Transformers rotates the two halves of a head against each other; llama.cpp rotates neighbours."""
     return weights.reshape(heads, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)

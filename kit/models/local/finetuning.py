@@ -164,8 +164,10 @@ def _is_intact(file: Path) -> bool:
 
 
 def _train(job: LocalJob, examples: list[Any], training: Training, folder: Path) -> Path:
+    from kit.models.local.convert import convert  # First, as it loads numpy whole.
+
+    # isort: split
     from kit.models.local import lora
-    from kit.models.local.convert import convert
 
     name, settings = Path(training.base).name, training.settings
     plan = lora.batches(examples, *(int(settings[each]) for each in ("batch_size", "epochs", "seed")))
