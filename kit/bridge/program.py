@@ -172,9 +172,10 @@ class Program(dspy.Module):
                 f"{path} was compiled for the graph's options {saved.graph_options}. "
                 "Give the function that builds the graph, in place of the graph that it returns."
             )
-        nodes = [path for path in self.built_with(saved.graph_options)._functions() if START not in path]
+        paths = self.built_with(saved.graph_options)._functions()
+        nodes = [path for path in paths if START not in path]
         tuned = [f"{site.source['node']}/" for site in saved.call_sites if site.tuning]
-        lost = [node for node in saved.nodes if node not in nodes and any(t.startswith(f"{node}/") for t in tuned)]
+        lost = [node for node in saved.nodes if node not in paths and any(t.startswith(f"{node}/") for t in tuned)]
         if lost:
             mend = "Load it with the graph that it was compiled from, or compile again."
             raise ProgramMismatch(
