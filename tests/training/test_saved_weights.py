@@ -69,3 +69,11 @@ def test_a_worker_finds_the_weights_or_says_where_to_put_them(base, lessons):
     trained.trained_file.unlink()
     with pytest.raises(Halt, match="there is no tuned/"):
         models.resolve(reference, [])
+
+
+def test_a_saved_program_replays_the_replies_of_its_test(base, lessons):
+    graph = apps.agent(kit.chat_model(base, max_tokens=24))
+    splits = {"train": apps.requests(6), "test": apps.requests(2, 6), "real_tools": ["file"]}
+    kit.compile(graph, apps.CALL, **splits, lm=base, optimizer="finetune").program.save("tuned.json")
+    report = kit.evaluate(kit.load("tuned.json", graph), apps.CALL, splits["test"], real_tools=["file"])
+    assert (report.usage.calls, report.usage.replayed.calls) == (0, 2)

@@ -123,7 +123,8 @@ class Finetune(dspy.BootstrapFinetune):
             trained = jobs.train(base, [chat for name in names for chat in found[name]], self._settings_for(base))
             self._trained.add(trained.model)
             for name in names:  # Each keeps its own settings.
-                student.stand_ins[name].lm = trained.copy(**models[name].kwargs)
+                own = models[name].kwargs
+                student.stand_ins[name].lm = trained if own == base.kwargs else trained.copy(**own)
         for name, stand_in in student.stand_ins.items():
             if name not in found:
                 student.stand_ins[name] = program.deepcopy().stand_ins[name]
