@@ -17,11 +17,15 @@ if TYPE_CHECKING:
     from kit.evaluation.program import GraphProgram as GraphProgram
     from kit.evaluation.program import load as load
     from kit.evaluation.task import Task as Task
+    from kit.evaluation.traces.reading import examples_from_traces as examples_from_traces
+    from kit.evaluation.traces.splitting import split_examples as split_examples
     from kit.models.budget import Budget as Budget
     from kit.models.factory import chat_model as chat_model
     from kit.models.factory import lm as lm
     from kit.optimize.compile import acompile as acompile
     from kit.optimize.compile import compile as compile
+    from kit.optimize.judges import acompile_judge as acompile_judge
+    from kit.optimize.judges import compile_judge as compile_judge
     from kit.optimize.race import Race as Race
     from kit.runtime.checkpoints import checkpointer as checkpointer
     from kit.runtime.messages import Messages as Messages
@@ -38,19 +42,23 @@ _HOMES = {
     "Task": "kit.evaluation.task",
     "acheck": "kit.evaluation.check",
     "acompile": "kit.optimize.compile",
+    "acompile_judge": "kit.optimize.judges",
     "aevaluate": "kit.evaluation.evaluate",
     "chat_model": "kit.models.factory",
     "check": "kit.evaluation.check",
     "checkpointer": "kit.runtime.checkpoints",
     "compare": "kit.evaluation.comparison",
     "compile": "kit.optimize.compile",
+    "compile_judge": "kit.optimize.judges",
     "evaluate": "kit.evaluation.evaluate",
     "examples": "kit.evaluation.data",
+    "examples_from_traces": "kit.evaluation.traces.reading",
     "graders": "kit.evaluation.graders",
     "lm": "kit.models.factory",
     "load": "kit.evaluation.program",
     "node": "kit.bridge.nodes",
     "simulated_user": "kit.evaluation.conversations.users",
+    "split_examples": "kit.evaluation.traces.splitting",
     "tool": "kit.runtime.tools",
     "track": "kit.tracking",
 }

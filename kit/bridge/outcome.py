@@ -41,6 +41,7 @@ class Outcome:
         default_factory=list
     )  # Every call, whether or not it counted; for discovery and training.
     tool_calls: list[ToolCall] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)  # Of tools and retrievers; kept for MLflow's scorers.
     model_calls: list[Any] = field(default_factory=list)  # Kept only when an evaluation asks for them.
     usage: Any = None  # A `Usage`, once the row has run.
     seconds: float = 0.0

@@ -26,6 +26,7 @@ COMMANDS = {
     "check": "fail if a saved program has drifted, scores lower or costs too much",
     "promote": "register a program, and point an alias at it",
     "rollback": "point an alias back at the program that it had before",
+    "traces": "turn production traces into rows, and write them for review",
     "show": "show a graph, its predictors and the exact prompts",
     "run": "run a durable thread",
     "threads": "list, show, answer, fork, replay and prune threads",

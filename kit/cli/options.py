@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,6 +101,8 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data and metric (these replace an eval script's own)")
     for split in SPLITS:
         group.add_argument(f"--{split}", metavar="FILE", help=f"the {split} rows")
+    group.add_argument("--data", metavar="FILE", help="rows to cut into the splits that are not given")
+    group.add_argument("--from-traces", action="store_true", help="take those rows from production traces")
     group.add_argument("--inputs", metavar="COLUMN,...", help="the columns that the graph receives")
     group.add_argument(
         "--metric",
@@ -115,7 +118,24 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--embedder", help="for nearest demos: local, multilingual, lexical, local:MODEL or openai/MODEL"
     )
+    add_traces(parser)
     add_tools(parser)
+
+
+def add_traces(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("production traces")
+    group.add_argument("--label", type=names, metavar="COLUMN[=KEY],...", help="default: what the metric reads")
+    group.add_argument("--filter", metavar="SEARCH", help="an MLflow search, such as \"tags.plan = 'pro'\"")
+    group.add_argument("--thumb", metavar="NAME", help="the feedback that is the thumb")
+    group.add_argument("--experiment", metavar="NAME", help="default: the active one")
+
+
+def trace_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those of `examples_from_traces` that were given."""
+    pairs = (name.partition("=") for name in args.label or ())
+    given: dict[str, Any] = {"label": {column.rpartition(".")[2]: key or column for column, _, key in pairs}}
+    given |= {name: getattr(args, name) for name in ("filter", "thumb", "experiment")}
+    return {name: option for name, option in (given | {"inputs": names(args.inputs or "")}).items() if option}
 
 
 def add_group_by(parser: Any) -> None:
@@ -235,12 +255,20 @@ def _apply_data(args: argparse.Namespace, loaded: Task) -> None:
     loaded.max_turns = args.max_turns or loaded.max_turns
     if args.on_interrupt is not None:
         loaded.on_interrupt = lambda request: args.on_interrupt
-    files = {split: path for split in SPLITS if (path := getattr(args, split))}
+    files = {split: path for split in (*SPLITS, "data") if (path := getattr(args, split))}
     inputs = names(args.inputs) if args.inputs else None
     if files and inputs is None:
         own = next(filter(None, map(loaded.split, SPLITS)), None)
         if own is None:
             raise KitError("Say which columns the graph receives, such as --inputs question.")
         inputs = list(own[0].inputs().keys())
+    own_options = loaded.from_traces if isinstance(loaded.from_traces, Mapping) else {}
+    if args.from_traces or args.data:
+        loaded.train = loaded.val = loaded.test = loaded.data = None
+        loaded.from_traces = args.from_traces
+    if loaded.from_traces:
+        loaded.from_traces = {**own_options, **trace_options(args)} or True
+    elif unused := trace_options(args).keys() - {"inputs"}:
+        raise KitError(f"--{min(unused)} is for production traces. Add --from-traces.")
     for split, path in files.items():
         setattr(loaded, split, examples(path, inputs=inputs or ()))

@@ -21,7 +21,11 @@ from kit.evaluation.formats.common import (
 from kit.evaluation.formats.delimited import SEPARATORS, read_delimited
 from kit.evaluation.formats.documents import json_records
 from kit.evaluation.formats.workbooks import read_parquet, read_workbook
+from kit.evaluation.traces.columns import as_written, is_from_trace
 from kit.files import read_text
+from kit.tracking.scorers import is_dataset
+
+_NO_INPUTS = 'Say which columns go to the graph, such as inputs="question".'
 
 
 class Example(dspy.Example):
@@ -46,20 +50,20 @@ class Example(dspy.Example):
 
 
 def examples(
-    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Any,
     *,
-    inputs: str | Iterable[str],
+    inputs: str | Iterable[str] | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> list[dspy.Example]:
-    """Read CSV, TSV, JSON, JSONL, xlsx, Parquet or any iterable of mappings.
+    """Read CSV, TSV, JSON, JSONL, xlsx, Parquet, an MLflow evaluation data set or any iterable of mappings.
 
     `inputs` names the columns that go to the graph, under exactly those names. The other columns are labels, in
     lower case with underscores. Cells of a table stay text. `sheet` chooses a workbook's sheet, and `encoding`
-    overrides the detected one.
+    overrides the detected one. Records in MLflow's form have their own inputs, and their expectations are labels.
     """
-    names = [inputs] if isinstance(inputs, str) else list(inputs)
-    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+    names = [inputs] if isinstance(inputs, str) else list(inputs or ())
+    if (inputs is not None and not names) or not all(isinstance(name, str) and name.strip() for name in names):
         raise DataError(f'inputs must name one or more columns, such as inputs="question", not {inputs!r}.')
     if not isinstance(source, str | os.PathLike):
         return _collect(_iterable_records(source), names, "The data")
@@ -73,6 +77,8 @@ def examples(
 
 def _file_records(path: Path, inputs: Sequence[str], sheet: str | None, encoding: str | None) -> Iterable[Record]:
     suffix = path.suffix.lower()
+    if not inputs and suffix in (*SEPARATORS, ".xlsx", ".xlsm"):
+        raise DataError(_NO_INPUTS)
     if suffix in SEPARATORS:
         return read_delimited(path, inputs, encoding)
     if suffix in (".json", ".jsonl", ".ndjson"):
@@ -87,6 +93,8 @@ def _file_records(path: Path, inputs: Sequence[str], sheet: str | None, encoding
 
 
 def _iterable_records(source: Any) -> Iterable[Record]:
+    if is_dataset(source):
+        source = source.to_df().to_dict("records")
     if isinstance(source, Mapping) or not isinstance(source, Iterable) or hasattr(source, "iterrows"):
         raise DataError(
             f"The data must be a path or an iterable of mappings, one a row, not a {type(source).__name__}. "
@@ -96,14 +104,31 @@ def _iterable_records(source: Any) -> Iterable[Record]:
 
 
 def _collect(records: Iterable[Record], inputs: Sequence[str], source: str) -> list[dspy.Example]:
-    given = {match_key(name): name for name in inputs}
     found = []
     for record in records:
-        found.append(Example(_fields(record, given)).with_inputs(*inputs))
+        record, names = _flattened(record, inputs)
+        fields = _fields(record, {match_key(name): name for name in names})
+        fields, names = as_written(fields, names, record.place) if is_from_trace(fields) else (fields, names)
+        found.append(Example(fields).with_inputs(*names))
         check_row_count(len(found), source)
     if not found:
         raise DataError(f"{source} holds no rows. Add at least one.")
     return found
+
+
+def _flattened(record: Record, inputs: Sequence[str]) -> tuple[Record, Sequence[str]]:
+    """One of MLflow's records as columns, with the names of its inputs. Any other as it is."""
+    row = record.fields
+    own = row.get("inputs") if isinstance(row, Mapping) else None
+    if not isinstance(own, Mapping) or any(match_key(name) in map(match_key, map(str, row)) for name in inputs):
+        if not inputs:
+            raise DataError(_NO_INPUTS)
+        return record, inputs
+    tags, labels = (part if isinstance(part := row.get(key), Mapping) else {} for key in ("tags", "expectations"))
+    if both := own.keys() & labels.keys():
+        raise DataError(f"{record.place} has {both.pop()!r} as an input and as an expectation. Rename one.")
+    groups = {name: value for name, value in tags.items() if not name.startswith("mlflow.")}
+    return Record(record.place, {**own, **groups, **labels} | dict(own)), inputs or list(own)
 
 
 def _fields(record: Record, inputs: Mapping[str, str]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from kit.evaluation.conversations.users import with_user_inputs
 from kit.evaluation.discovery import escapes
 from kit.evaluation.graders import check_labels
 from kit.evaluation.graders.base import unknown_field
+from kit.evaluation.graders.unlabelled import gradable
 from kit.evaluation.groups import Names, group_columns
 from kit.evaluation.log_evaluation import log_report, repeatable
 from kit.evaluation.metric import Metric, MetricError
@@ -71,7 +72,7 @@ def evaluate(
     is_module = is_module and options.get("user") is None
     program = subject if is_module else as_program(subject, on_interrupt=on_interrupt, **options)
     dspy_binder.install()  # A plain module with no model of its own gets `lm` from it.
-    rows = typed_examples(program, rows)
+    rows, left_out = gradable(metric, typed_examples(program, rows), "the examples")
     check_labels(metric, rows)
     check_fields(metric, program)
     _check_steps(program, checks)
@@ -83,6 +84,7 @@ def evaluate(
             with budget or nullcontext():
                 report = _score(runner, program, rows, trials, name)
             report.run_id, report.group_by = run.id, columns
+            report.notes += left_out
             log_report(run, report)
     return report
 

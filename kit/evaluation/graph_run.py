@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import uuid
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -21,12 +22,16 @@ from kit.bridge.outcome import FinalState, Outcome
 from kit.bridge.program import Program
 from kit.context import RunningRow
 from kit.errors import Halt, KitError
+from kit.evaluation.conversations.transcript import ToolResults
 from kit.evaluation.conversations.turns import Conversation
 from kit.evaluation.copies import own_copy
 from kit.evaluation.recorder import Recorder
+from kit.evaluation.traces.columns import PAUSE_ANSWERS, REPLAYED, THREAD_STATE
 from kit.private.langgraph.checkpoints import saver_of
 from kit.private.langgraph.graphs import needs_event_loop
 from kit.runtime.loop import wait_for_users
+from kit.tracking.scorers import scorers_in_use
+from kit.tracking.served_runs import ROW_MARK
 
 MAX_STEPS = 200
 # How LangGraph's nodes, LangChain's tools and its middleware refuse a sync call.
@@ -44,10 +49,15 @@ class NeedsEventLoop(Exception):
 
 
 class GraphRun:
-    def __init__(self, program: Program, inputs: dict[str, Any], row: RunningRow, awaited: bool) -> None:
+    def __init__(
+        self, program: Program, inputs: dict[str, Any], row: RunningRow, awaited: bool, answers: list[Any]
+    ) -> None:
+        """`answers` are for its first pauses, in order."""
         self.program, self.graph, self.options, self.inputs = program, program.source, program.options, inputs
         is_conversation = self.options.user is not None and not self.options.start
-        self._conversation = talk = Conversation(program, inputs, input_keys(self.graph)) if is_conversation else None
+        self._tools, self._answers = ToolResults(), deque(own_copy(answers))
+        talk = Conversation(program, inputs, input_keys(self.graph), self._tools) if is_conversation else None
+        self._conversation = talk
         check_inputs(self.graph, {} if self.options.start else talk.inputs if talk else inputs)
         if self.graph not in _is_async:
             _is_async[self.graph] = needs_event_loop(self.graph)
@@ -81,6 +91,7 @@ class GraphRun:
         recorder, stand_ins = self._recorder, self.program.stand_ins
         recorder.describe(outcome, self._dspy_trace)
         outcome.context, outcome.paused = self._context, self._pauses is not None
+        outcome.results = self._tools.results
         recorder.catalog.visited.update(recorder.nodes())
         catalog, observed = recorder.catalog, [entry for entry in recorder.in_order() if entry.site]
         keeps_calls = (supervision := context.current().supervision) and supervision.keep_calls
@@ -103,10 +114,10 @@ class GraphRun:
     def _isolated(self) -> Iterator[dict[str, Any]]:
         given, thread = self.options.context, str(uuid.uuid4())
         self._context = given(own_copy(self.inputs)) if inspect.isroutine(given) else given
-        ours: Any = {"configurable": {"thread_id": thread}, "callbacks": [self._recorder]}
+        ours: Any = {"configurable": {"thread_id": thread}, "callbacks": [self._recorder], "metadata": {ROW_MARK: True}}
         listeners = dspy.settings.callbacks
-        if self._conversation:
-            ours["callbacks"].append(tools := self._conversation.transcript.tools)
+        if self._conversation or scorers_in_use():
+            ours["callbacks"].append(tools := self._tools)
             listeners, self._row.on_tool_result = [*listeners, tools.for_dspy], tools.add
         config = merge_configs(self.options.config, ours) | {"recursion_limit": self._max_steps}
         if self.options.start:
@@ -143,7 +154,9 @@ class GraphRun:
             if self._pauses is None or (self.options.start and not self.options.on_interrupt):
                 return
             asks_the_user = not self.options.on_interrupt and [type(pause.value) for pause in self._pauses] == [str]
-            if not (self._conversation and asks_the_user):
+            if self._pauses and len(self._answers) >= len(self._pauses):
+                payload = Command(resume={pause.id: self._answers.popleft() for pause in self._pauses})
+            elif not (self._conversation and asks_the_user):
                 payload = self._answer(self._pauses)
             elif (payload := self._conversation.answer(self._pauses[0].value)) is None:
                 return
@@ -201,6 +214,17 @@ def input_keys(graph: Pregel) -> list[str] | None:
     builder = getattr(graph, "builder", None)
     keys = list(builder.schemas[builder.input_schema]) if builder else ["__root__"]
     return None if "__root__" in keys else keys
+
+
+def as_served(graph: Pregel, given: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The inputs with what their thread held in production, and the answers that its pauses got there."""
+    if given.keys().isdisjoint(REPLAYED):
+        return given, []
+    accepted = input_keys(graph) or []
+    replayed = {name: given[name] for name in REPLAYED if name in given and name not in accepted}
+    state = {name: value for name, value in (replayed.get(THREAD_STATE) or {}).items() if name in accepted}
+    inputs = {name: value for name, value in given.items() if name not in replayed}
+    return state | inputs, replayed.get(PAUSE_ANSWERS) or []
 
 
 def check_inputs(graph: Pregel, inputs: dict[str, Any]) -> None:

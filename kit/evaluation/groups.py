@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import dspy
 
 from kit.errors import KitError
+from kit.evaluation.traces.columns import labels_of
 from kit.redaction import redact
 from kit.values import plain
 
@@ -85,7 +86,7 @@ def _listed(names: Any, option: str) -> list[str]:
 
 def _closed_columns(examples: Sequence[dspy.Example]) -> list[str]:
     partitions: dict[tuple[int, ...], str] = {}  # A label and its number divide the rows alike, so one is enough.
-    for column in examples[0].labels() if examples else ():
+    for column in labels_of(examples[0]) if examples else ():
         if any(example.get(column) in (None, "") for example in examples):
             continue
         cells = [tuple(_values(example[column])) for example in examples]

@@ -18,6 +18,7 @@ from kit.evaluation.graders.base import Target
 from kit.evaluation.graders.fields import MISSING, lookup
 from kit.evaluation.metric import Metric
 from kit.evaluation.rows import inputs_of
+from kit.evaluation.traces.columns import labels_of
 from kit.values import plain
 
 Probe = tuple[dspy.Example, Outcome]
@@ -64,7 +65,7 @@ def labeller(site: ChatSite, probes: Sequence[Probe], metric: Metric | None) -> 
 def targets_of(metric: Metric | None, example: dspy.Example) -> list[Target]:
     """A metric of the user's own does not say what it wants, so a column is then taken for the key of its name."""
     named = graders.targets(metric, example) if metric else []
-    return named or [Target(name, label) for name, label in example.labels().items() if label is not None]
+    return named or [Target(name, label) for name, label in labels_of(example).items() if label is not None]
 
 
 def _pattern(inputs: dict[str, Any], example: dspy.Example) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ import numpy
 
 from kit import context
 from kit.errors import Halt, KitError
+from kit.evaluation import scorers
+from kit.evaluation.traces.columns import complaint
 from kit.runtime.loop import wait_for_users
 from kit.values import signature_of
 
@@ -87,6 +89,7 @@ def grade(
     pred_trace: Any = None,
 ) -> Grade:
     """Score one run. Several named metrics give their mean, with each as a part."""
+    metric = scorers.adapted(metric)
     if isinstance(metric, Mapping):
         return merge(
             {name: grade(one, example, prediction, trace, pred_name, pred_trace) for name, one in metric.items()}
@@ -104,7 +107,10 @@ def grade(
         raise
     except Exception as error:
         raise _explained(error, name, prediction) from error
-    return _read(value, name)
+    result, said = _read(value, name), complaint(example)
+    if said and result.score < 1 and said not in (result.feedback or ""):
+        return replace(result, feedback=f"{result.feedback or ''} {said}".strip())
+    return result
 
 
 def merge(grades: Mapping[str, Grade], total: Callable[[list[float]], float] = fmean) -> Grade:
@@ -145,6 +151,7 @@ def for_optimizer(metric: Metric, threshold: float = PASS_MARK) -> Callable[...,
 
 
 def metric_name(metric: Metric) -> str:
+    metric = scorers.adapted(metric)
     if isinstance(metric, Mapping):
         return "+".join(metric)
     return getattr(metric, "__name__", type(metric).__name__)

@@ -1,5 +1,6 @@
 """The result of one row."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -85,3 +86,9 @@ def cause_of(error: str) -> str:
 
 def data_hash(examples: Iterable[dspy.Example]) -> str:
     return digest([digest(dict(example.items())) for example in examples])
+
+
+def input_key(example: dspy.Example) -> str:
+    """The inputs, whatever their letter case and spacing."""
+    text = json.dumps(plain(example.inputs()), sort_keys=True, ensure_ascii=False)
+    return " ".join(text.casefold().split()).replace(' "', '"').replace('" ', '"')

@@ -15,7 +15,7 @@ from kit.bridge.program import Program, RunOptions
 from kit.context import RunningRow
 from kit.errors import Halt, KitError
 from kit.evaluation.copies import own_copy, snapshot
-from kit.evaluation.graph_run import GraphRun, NeedsEventLoop
+from kit.evaluation.graph_run import GraphRun, NeedsEventLoop, as_served
 from kit.evaluation.isolation import Sandbox
 from kit.evaluation.timeouts import within_time
 from kit.models.failures import classify
@@ -57,10 +57,11 @@ def _attempt(program: dspy.Module, given: dict[str, Any], options: RunOptions, a
     guard.install()
     guard.check_declarations(options.real_tools, options.stand_ins)
     supervision, is_graph = context.current().supervision, isinstance(program, Program)
+    inputs, answers = as_served(program.source, given) if is_graph else (given, [])
     # A conversation first takes out the inputs that are its user's.
-    inputs = given if options.user else _typed(program.input_types() if is_graph else program, given)
+    inputs = inputs if options.user else _typed(program.input_types() if is_graph else program, inputs)
     row = RunningRow(digest(given), options.real_tools, options.stand_ins, options.allow_effects)
-    run = GraphRun(program, inputs, row, awaited) if is_graph else _ModuleRun(program, inputs, row)
+    run = GraphRun(program, inputs, row, awaited, answers) if is_graph else _ModuleRun(program, inputs, row)
     outcome = Outcome(program=program, sandbox=Sandbox(program.source if is_graph else None))
     started = time.perf_counter()
     with meter(bool(supervision and supervision.keep_calls)) as spent, context.using(row=row, sandbox=outcome.sandbox):

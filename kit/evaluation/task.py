@@ -31,6 +31,8 @@ class Task:
     train: Split = None
     val: Split = None
     test: Split = None
+    data: Split = None  # Rows to cut into the splits that are not given.
+    from_traces: bool | Mapping[str, Any] = False  # The same, from traces; a dict holds the options for them.
     lm: Any = None
     optimizer: Any = "race"
     models: Sequence[Any] = ()
@@ -63,6 +65,22 @@ class Task:
             self.graph = with_defaults(self.graph, self.space)
 
     def split(self, name: str) -> list[dspy.Example] | None:
+        if getattr(self, name) is None and (self.data is not None or self.from_traces):
+            self._fill_splits()
+        return self._rows(name)
+
+    def _fill_splits(self) -> None:
+        from kit import progress
+        from kit.evaluation.traces.splitting import fill_splits
+        from kit.evaluation.traces.tasks import read_for
+
+        rows = self._rows("data") or []
+        if self.from_traces:
+            progress.say(str(reading := read_for(self, {})))
+            rows = [*rows, *reading.rows]
+        vars(self).update(fill_splits(rows, {name: own for name in SPLITS if (own := self._rows(name)) is not None}))
+
+    def _rows(self, name: str) -> list[dspy.Example] | None:
         source = getattr(self, name)
         if isinstance(source, str):
             raise KitError(f"The task's {name} is a path. Read it with `kit.examples({source!r}, inputs=...)`.")

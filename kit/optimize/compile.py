@@ -41,7 +41,7 @@ from kit.optimize.protection import Grouping
 from kit.optimize.result import CompileResult, changed_options, predictor_lines
 from kit.optimize.search import Search
 from kit.optimize.space import explore_values, with_space
-from kit.optimize.splits import Splits, separate
+from kit.optimize.splits import Splits, separate, with_labels
 from kit.runtime.loop import on_this_loop
 
 PROBE_BATCH = 4
@@ -102,6 +102,7 @@ def compile(
             raise KitError('Race `space` in one compile, and then compile its program with `models` or `goal="cost"`.')
         needs_val = test is None or bool(protect) or optimizers.uses_val(search.optimizer)
         splits = separate(train, val, test, cut_val=needs_val, seed=seed, program=student)
+        splits = with_labels(splits, metric, search.notes)
         search.grouping = Grouping.of(splits, group_by, protect)
         return _compile(student, splits, search, budget, name, on_estimate)
 

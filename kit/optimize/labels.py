@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from kit.evaluation.groups import MOST_LABELS, recur
+from kit.evaluation.traces.columns import ABOUT, is_from_trace
 
 Tag = tuple[str, str]  # A field and its value.
 
@@ -17,7 +18,8 @@ def label_fields(rows: Sequence[Any], signatures: Iterable[Any]) -> list[str]:
     values: dict[str, Counter[str]] = {}
     for row in rows:
         for name, value in row.items():
-            values.setdefault(name, Counter())[str(value)] += 1
+            if not (name in ABOUT and is_from_trace(row)):
+                values.setdefault(name, Counter())[str(value)] += 1
     return [name for name, counts in values.items() if len(counts) <= MOST_LABELS and (name in closed or recur(counts))]
 
 

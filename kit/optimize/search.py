@@ -143,7 +143,8 @@ class Search:
     def _take_notes(self, reserve: BudgetReserve) -> None:
         failures = reserve.crashes + self.scoreboard.failures
         if isinstance(self.optimizer, Race):
-            self.selection_score, self.notes = self.optimizer.selection_score, list(self.optimizer.notes)
+            self.selection_score = self.optimizer.selection_score
+            self.notes += self.optimizer.notes
         elif failures and not self.scoreboard.bootstrapped and "teacher_settings" in vars(self.optimizer):
             cause, count = failures.most_common(1)[0]
             self.notes.append(

@@ -17,12 +17,12 @@ ROW = "kit_row"  # The input that tells one row from another where a function pl
 
 
 class Transcript:
-    def __init__(self) -> None:
+    def __init__(self, tools: ToolResults) -> None:
         self._messages: dict[Any, BaseMessage] = {}
         self._echoes: list[tuple[str, str]] = []  # Added here, and still to turn up in the state.
         self._echoed: set[Any] = set()
         self._turn_start = 0
-        self.tools = ToolResults()
+        self._tools = tools
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -50,7 +50,7 @@ class Transcript:
     def end_turn(self, reply: str | None) -> None:
         """Add the tools' results and the reply, unless the state's messages have shown them."""
         items = list(self._messages.items())
-        turn, calls = items[self._turn_start :], self.tools.take()
+        turn, calls = items[self._turn_start :], self._tools.take()
         if not any(message.type == "tool" for _, message in turn):
             self._messages = dict(items[: self._turn_start])
             for name, args, result in calls:
@@ -66,15 +66,24 @@ class Transcript:
 
 
 class ToolResults(BaseCallbackHandler):
-    """Hears LangChain's tools itself, DSPy's through `for_dspy`, and the kit's through `add`."""
+    """Hears LangChain's tools and retrievers itself, DSPy's tools through `for_dspy`, and the kit's through `add`."""
 
     run_inline = True
-    ignore_llm = ignore_chat_model = ignore_retriever = ignore_chain = True
+    ignore_llm = ignore_chat_model = ignore_chain = True
 
     def __init__(self) -> None:
         self._started: dict[Any, tuple[str, Any]] = {}
         self._ended: list[tuple[str, dict[str, Any], str]] = []
+        self._queries: dict[Any, tuple[str, str]] = {}
+        self.results: list[tuple[str, str, Any, Any]] = []  # The name, kind, input and output of each call.
         self.for_dspy = _DspyTools(self)
+
+    def on_retriever_start(self, serialized: Any, query: str, *, run_id: Any, **run: Any) -> None:
+        self._queries[run_id] = run.get("name") or "retriever", query
+
+    def on_retriever_end(self, documents: Any, *, run_id: Any, **run: Any) -> None:
+        name, query = self._queries.pop(run_id)
+        self.results.append((name, "RETRIEVER", query, plain(documents)))
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: Any, **run: Any) -> None:
         call = serialized["name"], run.get("inputs") or ({"input": input_str} if input_str not in ("", "{}") else {})
@@ -97,6 +106,7 @@ class ToolResults(BaseCallbackHandler):
         result = result.text if isinstance(result, BaseMessage) else result
         text = str(result) if isinstance(result, str) else json.dumps(plain(result), ensure_ascii=False)
         self._ended.append((name, plain(args), text))
+        self.results.append((name, "TOOL", plain(args), text))
 
     def take(self) -> list[tuple[str, dict[str, Any], str]]:
         ended, self._ended = self._ended, []
@@ -129,8 +139,14 @@ def transcript_of(prediction: Any) -> list[BaseMessage]:
 def as_messages(value: Any) -> list[BaseMessage]:
     """Empty for anything that is no conversation."""
     with suppress(ValueError, NotImplementedError, KeyError, TypeError):
-        return convert_to_messages(value if isinstance(value, list) else [value])
+        return convert_to_messages(list(map(_unchunked, value if isinstance(value, list) else [value])))
     return []
+
+
+def _unchunked(message: Any) -> Any:
+    """As JSON, a streamed message has the name of its class for a type."""
+    is_chunk = isinstance(message, dict) and message.get("type") == "AIMessageChunk"
+    return message | {"type": "ai"} if is_chunk else message
 
 
 def as_text(messages: Iterable[BaseMessage]) -> str:

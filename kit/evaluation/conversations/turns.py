@@ -10,7 +10,7 @@ from langgraph.types import Command
 from kit.bridge.inputs import typed_inputs
 from kit.bridge.program import Program
 from kit.errors import Halt, KitError
-from kit.evaluation.conversations.transcript import TRANSCRIPT, Transcript, as_messages
+from kit.evaluation.conversations.transcript import TRANSCRIPT, ToolResults, Transcript, as_messages
 from kit.evaluation.conversations.users import GOAL, columns_of, is_named, speaker
 
 MAX_TURNS = 10
@@ -20,7 +20,9 @@ _REPLY_KEYS = ("answer", "reply", "response", "output")
 
 
 class Conversation:
-    def __init__(self, program: Program, given: Mapping[str, Any], accepted: list[str] | None) -> None:
+    def __init__(
+        self, program: Program, given: Mapping[str, Any], accepted: list[str] | None, tools: ToolResults
+    ) -> None:
         """`accepted` are the graph's input keys, or None where it declares none and takes each input whole."""
         user, self._graph, self._whole = program.options.user, program.source, accepted is None
         self._speak, self._accepted = speaker(user, given), accepted or ()
@@ -32,7 +34,7 @@ class Conversation:
         texts = [name for name, value in self.inputs.items() if isinstance(value, str)]
         named = [name for name in (*(users if isinstance(user, str) else ()), *_TURN_KEYS) if name in keys]
         self._key = next(iter(named), texts[0] if len(texts) == 1 else "messages" if self._whole else None)
-        self.transcript = Transcript()
+        self.transcript = Transcript(tools)
         self._history: Any = []
         self._written: dict[str, str] = {}
         self._turns = 0

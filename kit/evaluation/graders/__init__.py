@@ -4,6 +4,8 @@ from kit.evaluation.graders.answers import exact_match, f1, numeric, outside_sta
 from kit.evaluation.graders.base import Grader, Target, all_of, check_labels, mean_of, targets
 from kit.evaluation.graders.conduct import path, tool_calls
 from kit.evaluation.graders.judging import Agreement, Judge, judge
+from kit.evaluation.graders.scoring import scorer
+from kit.evaluation.graders.unlabelled import or_judge
 
 __all__ = [
     "Agreement",
@@ -17,8 +19,10 @@ __all__ = [
     "judge",
     "mean_of",
     "numeric",
+    "or_judge",
     "outside_state",
     "path",
+    "scorer",
     "targets",
     "tool_calls",
 ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import dspy
 
 from kit.evaluation.formats.common import match_key
-from kit.evaluation.graders.fields import Label
+from kit.evaluation.graders.fields import Label, MissingLabel
 from kit.evaluation.metric import Grade, Metric, MetricError, Score, UnsetField, grade, merge
 
 
@@ -67,7 +67,7 @@ class _Combined(Grader):
         if not metrics:
             raise MetricError("Name at least one metric to combine, such as answer=exact_match().")
         self.__name__ = "+".join(metrics)
-        self.labels = [label for grader in _graders(metrics) for label in grader.labels]
+        self.labels = labels_read(metrics)
         self.fields = fields_read(metrics)
         self.targets = lambda example: targets(metrics, example)
         self.metrics = metrics
@@ -91,7 +91,7 @@ def mean_of(**metrics: Metric) -> Grader:
 
 def check_labels(metric: Metric, examples: Iterable[dspy.Example]) -> None:
     """Refuse, before any model call, a row that lacks a label which the kit's graders in this metric will read."""
-    labels = [label for grader in _graders(metric) for label in grader.labels]
+    labels = labels_read(metric)
     for number, example in enumerate(examples, 1):
         for label in labels:
             try:
@@ -103,6 +103,40 @@ def check_labels(metric: Metric, examples: Iterable[dspy.Example]) -> None:
 def targets(metric: Metric, example: dspy.Example) -> list[Target]:
     """The right outputs for a row, as far as the kit's graders in this metric know them."""
     return [target for grader in _graders(metric) for target in grader.targets(example)]
+
+
+def labels_read(metric: Metric) -> list[Label]:
+    return [label for grader in _graders(metric) for label in grader.labels]
+
+
+def label_sources(metric: Metric) -> dict[str, str]:
+    """For each label's column, the part of a right run that would fill it."""
+    sources: dict[str, str] = {}
+    for grader in _graders(metric):
+        if inner := getattr(grader, "metrics", None) or getattr(grader, "metric", None):
+            sources |= label_sources(inner)
+            continue
+        columns = [column for label in grader.labels for column in _columns_read(label)]
+        fields = grader.fields
+        if grader.__name__ == "tool_calls":
+            fields = ["tool_calls.name", "tool_calls.args"] if len(columns) == 2 else ["tool_calls"]
+        sources |= zip(columns, fields, strict=False)
+    return sources
+
+
+def _columns_read(label: Label) -> list[str]:
+    """A reader names the first column that it misses."""
+    given: dict[str, Any] = {}
+    while True:
+        try:
+            label(dspy.Example(given))
+        except MissingLabel as missing:
+            if missing.column not in given:
+                given[missing.column] = ""
+                continue
+        except Exception:  # It is the user's own function, or it refuses an empty label.
+            pass
+        return list(given)
 
 
 def fields_read(metric: Metric) -> list[str]:

@@ -21,6 +21,12 @@ _ROLES |= {"system": "system", "developer": "system", "tool": "tool"}
 _MESSAGE_KEYS = {*AIMessage.model_fields, "role", "tool_call_id", "artifact", "status", "refusal", "annotations"}
 
 
+class MissingLabel(MetricError):
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
+
+
 def lookup(value: Any, path: str) -> Any:
     """What a path such as `order.items.0` leads to, or `MISSING`. A key may itself hold dots."""
     if (found := _child(value, path)) is not MISSING:
@@ -43,7 +49,7 @@ def label_reader(expected: Expected | None, field: str = "") -> Label:
                 return label
         columns = ", ".join(example.keys())
         mend = "Name the label's column with `expected=`, or as --metric exact:FIELD=COLUMN."
-        raise MetricError(f"The example has no {names[-1]!r}, only: {columns}. {mend}")
+        raise MissingLabel(f"The example has no {names[-1]!r}, only: {columns}. {mend}", names[-1])
 
     return read
 

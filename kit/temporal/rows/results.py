@@ -48,7 +48,7 @@ class Result:
         result = cls(
             portable(values | {"usage": row.usage.to_dict(), "prediction": None if row.error else state}),
             {
-                **portable({name: getattr(outcome, name) for name in ("steps", "tool_calls", "crashed_in")}),
+                **portable({name: getattr(outcome, name) for name in ("steps", "tool_calls", "results", "crashed_in")}),
                 "calls": [(*portable(call[:4]), *call[4:]) for call in outcome.calls],
                 **({"context": outcome.context} if not scored and travels(outcome.context) else {}),
             },
@@ -74,6 +74,7 @@ class Result:
             steps=[Step(*step) for step in sent["steps"]],
             calls=[PredictorCall(*call) for call in sent["calls"]],
             tool_calls=[ToolCall(*call) for call in sent["tool_calls"]],
+            results=sent.get("results", []),
             model_calls=self.row["calls"],
             usage=Usage.from_dict(self.row["usage"]),
             seconds=self.row["seconds"],

@@ -1,0 +1,1 @@
+"""Rows from production traces: reading them, the columns that they add, and splitting them by thread."""
