@@ -23,7 +23,7 @@ NUMBERS = ["It is order {}.", "The order number is {}.", "Order {}."]
 
 def row(number: int, item: str, status: str, days: int, rng: random.Random) -> dict[str, Any]:
     """`changes` is what should be different in the database afterwards."""
-    wish = "refund" if status == "delivered" and number % 12 != 3 else "cancel"
+    wish = "refund" if status == "delivered" and number % 6 != 3 else "cancel"
     allowed = status == "pending" if wish == "cancel" else days <= 30
     turns = [rng.choice(REQUESTS[wish]).format(item), rng.choice(NUMBERS).format(number)]
     return {

@@ -1,6 +1,7 @@
 """The options that mean the same in every command."""
 
 import argparse
+import copy
 import json
 import random
 from collections.abc import Mapping
@@ -258,7 +259,8 @@ def _apply_data(args: argparse.Namespace, loaded: Task) -> None:
     files = {split: path for split in (*SPLITS, "data") if (path := getattr(args, split))}
     inputs = names(args.inputs) if args.inputs else None
     if files and inputs is None:
-        own = next(filter(None, map(loaded.split, SPLITS)), None)
+        # Of a copy, since a task that cuts its own splits must do so after the files are in place.
+        own = next(filter(None, map(copy.copy(loaded).split, SPLITS)), None)
         if own is None:
             raise KitError("Say which columns the graph receives, such as --inputs question.")
         inputs = list(own[0].inputs().keys())

@@ -87,6 +87,7 @@ def read_traces(
     reading = reader.finish()
     if not reading.rows:
         mend = "Give some a thumb with `mlflow.log_feedback`, or a correction with `mlflow.log_expectation`."
+        mend = mend if reading.traces else "Check the filter, or name another experiment with `experiment=`."
         raise KitError(" ".join([f"No trace makes a row. {reading}", *(reading.notes or [mend])]))
     for note in reading.notes:
         logger.warning("%s", note)
@@ -180,7 +181,9 @@ class _Reader:
     def _inputs(self, run: ServedRun) -> dict[str, Any]:
         keys = {key.partition(".")[0] for key in self._columns.values()} - {"messages"}
         inputs = values.inputs_of(run, keys, self._chosen)
-        if inputs.keys() <= {*REPLAYED} or (self._accepted is not None and not inputs.keys() <= self._accepted):
+        if self._accepted is not None:  # LangGraph dropped the others in production too.
+            inputs = {name: value for name, value in inputs.items() if name in self._accepted}
+        if inputs.keys() <= {*REPLAYED}:
             raise Unusable("have other inputs")
         if "mlflow-attachment://" in json.dumps(inputs):
             raise Unusable("hold a file that MLflow stored apart")
@@ -211,7 +214,7 @@ class _Reader:
         return corrections
 
     def _corrects(self, name: str, column: str) -> bool:
-        own = {match_key(each) for each in (column, self._columns[column], f"expected_{column}")}
+        own = {match_key(start + each) for each in (column, self._columns[column]) for start in ("", "expected_")}
         pattern = _A_CORRECTION.format(re.escape(match_key(column)))
         is_only = len(self._columns) == 1 and self._columns[column] not in values.TOOL_FIELDS
         return match_key(name) in own or bool(is_only and re.fullmatch(pattern, match_key(name)))
