@@ -316,6 +316,9 @@ def test_a_reviewers_edits_stay_and_an_empty_label_is_none(name):
     read = kit.examples(name, inputs="question")
     assert [dict(row) for row in read[1:]] == [dict(row) for row in rows[1:]]
     assert [row.score for row in kit.evaluate(SHOUT, kit.graders.exact_match(), read).rows] == [1, 1]
+    Path(name).write_text(Path(name).read_text().replace("down", "dwon"))
+    with pytest.raises(kit.KitError, match="has the thumb 'dwon'"):
+        kit.examples(name, inputs="question")
 
 
 def strict_after_examples(prompt):

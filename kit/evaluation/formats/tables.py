@@ -33,7 +33,7 @@ def table_records(header: Line, lines: Iterable[Line], inputs: Sequence[str], pl
     if header_rank(header, inputs)[0] < len(inputs):
         raise missing_column(f"{place} {header.number}", inputs, header.cells)
     columns = {index: cell.strip() for index, cell in enumerate(header.cells) if cell.strip()}
-    _refuse_repeats(list(columns.values()), f"{place} {header.number}")
+    refuse_repeats(list(columns.values()), f"{place} {header.number}")
     for line in lines:
         if line.number > header.number and filled(line.cells) and line.cells != header.cells:
             where = f"{place} {line.number}"
@@ -41,7 +41,7 @@ def table_records(header: Line, lines: Iterable[Line], inputs: Sequence[str], pl
             yield Record(where, {name: marked(line.cells[index]) for index, name in columns.items()})
 
 
-def _refuse_repeats(columns: list[str], place: str) -> None:
+def refuse_repeats(columns: list[str], place: str) -> None:
     seen = set()
     for column in columns:
         if match_key(column) in seen:

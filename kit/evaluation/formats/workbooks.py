@@ -9,9 +9,16 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
-from kit.evaluation.formats.common import DataError, Record, check_size
+from kit.evaluation.formats.common import DataError, Record, check_size, is_blank
 from kit.evaluation.formats.sheet_xml import column_number, odd_cells
-from kit.evaluation.formats.tables import HEADER_SEARCH_ROWS, Line, find_header, header_rank, table_records
+from kit.evaluation.formats.tables import (
+    HEADER_SEARCH_ROWS,
+    Line,
+    find_header,
+    header_rank,
+    refuse_repeats,
+    table_records,
+)
 
 MAX_CELLS = 20_000_000
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>]*(?<!/)>')
@@ -38,9 +45,14 @@ def read_parquet(path: Path) -> Iterator[Record]:
         with pyarrow.parquet.ParquetFile(path) as file:
             groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
             check_size(path, sum(group.total_byte_size for group in groups))
-            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches())
-            yield from (Record(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
+            # pandas stores its row numbers as a column.
+            names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            refuse_repeats(names, str(path))
+            batches = (batch.select(names).to_pylist(maps_as_pydicts="strict") for batch in file.iter_batches())
+            for number, row in enumerate(chain.from_iterable(batches), 1):
+                if not all(map(is_blank, row.values())):
+                    yield Record(f"{path}, row {number}", row)
+    except (pyarrow.ArrowException, KeyError) as error:  # The second, for a map that has a key twice.
         raise DataError(f"Cannot read {path} as Parquet: {error}") from error
 
 

@@ -47,6 +47,8 @@ def as_written(fields: Mapping[str, Any], inputs: Sequence[str], place: str) -> 
         for name, value in fields.items()
         if name in ABOUT or not is_blank(value) or (name in inputs and name not in REPLAYED and value is not None)
     }
+    if kept[THUMB] is not None and thumb_of(kept) is None:
+        raise DataError(f"{place} has the thumb {kept[THUMB]!r:.60}. Write up or down, or leave it empty.")
     kept |= {name: written_value(kept[name]) for name in REPLAYED if isinstance(kept.get(name), str)}
     for name, kind in ((THREAD_STATE, dict), (PAUSE_ANSWERS, list)):
         if not isinstance(kept.get(name, kind()), kind):
