@@ -127,6 +127,7 @@ def test_a_budget_ends_the_race_with_a_program_that_can_be_saved():
     result = compiled(budget=kit.Budget(calls=150))
     result.program.save("tuned.json")
     assert result.stopped and kit.load("tuned.json", build).graph_options == result.program.graph_options
+    assert not result.program.graph_options["echo"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ is raced by the usual rules.
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -141,14 +141,25 @@ class OptionProposer:
 
 
 class OptionSelection(Selection):
+    """A tie goes to the value in use, and then to the one listed first, so that no step is added for nothing."""
+
+    _proposer: Any  # An OptionProposer.
+
     def run(self) -> Candidate:
-        """A tie goes to the value in use, and then to the one listed first, so that no step is added for nothing."""
-        winner, proposer = super().run(), self._proposer
-        assert isinstance(proposer, OptionProposer)
+        winner = self._simplest(super().run(), lambda twin, leader: self._holds(twin, leader, self._allowance.overrun))
+        self._proposer.note_untried(self.candidates)
+        return winner
+
+    def best_so_far(self) -> Candidate:
+        def has_held(twin: Candidate, leader: Candidate) -> bool:
+            return len(twin.rows) >= len(leader.rows) and leader.lead_over(twin) <= 0
+
+        return self._simplest(super().best_so_far(), has_held)
+
+    def _simplest(self, winner: Candidate, holds: Callable[[Candidate, Candidate], bool]) -> Candidate:
         for name in self._student.space:
-            twins = map(self._known, proposer.with_earlier_values(winner, name))
-            winner = next((twin for twin in twins if self._holds(twin, winner, self._allowance.overrun)), winner)
-        proposer.note_untried(self.candidates)
+            twins = map(self._known, self._proposer.with_earlier_values(winner, name))
+            winner = next((twin for twin in twins if holds(twin, winner)), winner)
         return winner
 
 
