@@ -1,4 +1,4 @@
-"""What tracing costs and loses, beside MLflow's autologging: `python -m benchmarks.tracing [speed] [whole] [memory]`.
+"""What tracing costs and loses, beside MLflow's autologging: `python -m benchmarks.tracing [speed] [whole]`.
 
 The graph has five nodes and makes three calls to a simulated model. Each line is a new process with a new store, on
 64 threads, and the final flush is counted.
@@ -66,16 +66,8 @@ def whole() -> None:
         print(f"| {name} | {calls} | {measure(setup, calls, 0, flush=False)['whole']} |")
 
 
-def memory() -> None:
-    print("| `kit.evaluate`, rows | Peak MB | Against 1,000 rows | Whole traces |\n| --- | --- | --- | --- |")
-    results = {rows: measure("kit_traced", rows, 0) for rows in (1000, 3000)}
-    for rows, result in results.items():
-        ratio = result["peak_mb"] / results[1000]["peak_mb"]
-        print(f"| {rows:,} | {result['peak_mb']:.0f} | {ratio:.2f}x | {result['whole']} |")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, whole, memory)}
+    parts = {part.__name__: part for part in (speed, whole)}
     for name in sys.argv[1:] or parts:
         parts[name]()
         print()

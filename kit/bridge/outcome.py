@@ -48,6 +48,8 @@ class Outcome:
     context: Any = None
     sandbox: Any = None
     program: Any = None
+    wrong_step: Step | None = None  # The first whose check failed, once the row is graded.
+    trace_id: str | None = None  # Set where the grading is left to an optimizer.
 
     @property
     def path(self) -> list[str]:

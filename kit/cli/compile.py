@@ -125,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
         ending = f"Saved {' and '.join(saved.values())}."
     else:
         ending = f"{f'Kept {out} as it was' if previous else 'Saved nothing'}, because {decision.reason}."
-    text = "\n\n".join(str(part) for part in (result, previous, f"{ending} See the run with: kit ui") if part)
+    text = "\n\n".join(str(part) for part in (result, previous, ending) if part)
     outcome = {"program": None, "not_saved": decision.reason or None, "previous": previous and previous.to_dict()}
     output.show(text, result.to_dict() | outcome | saved)
     return 1 if decision.failed or not result.complete or (result.stopped and not result.changed) else 0

@@ -94,7 +94,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Exception as error:
             print(redact(traceback.format_exc()), file=sys.stderr)
             output.fail(f"{type(error).__name__}: {error}")
+        finally:
+            _name_the_store(args)
     return 1
+
+
+def _name_the_store(args: argparse.Namespace) -> None:
+    if (tracking := sys.modules.get("kit.tracking")) and (tracking.is_tracking() or hasattr(args, "reads_store")):
+        print(tracking.whereabouts(), file=sys.stderr)
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("alias", metavar="NAME@ALIAS", help="such as support@production")
     parser.add_argument("--force", action="store_true", help="promote it even if it tested worse")
     options.add_json(parser)
+    parser.set_defaults(reads_store=True)
 
 
 def run(args: argparse.Namespace) -> int:

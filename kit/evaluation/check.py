@@ -72,7 +72,7 @@ class CheckResult:
                 for row in rows[:SHOWN_ROWS]
             ]
             parts += [markdown.table(("Row", "Score", "Input", "Label", "Output"), cells)]
-        return "\n\n".join(filter(None, parts)) + "\n"
+        return markdown.page(*parts)
 
     def __str__(self) -> str:
         lines = [(name, f"{'ok' if passed else 'FAILED'}: {detail}") for name, passed, detail in self.findings]

@@ -14,9 +14,9 @@ from kit.errors import KitError
 from kit.evaluation.conversations.users import with_user_inputs
 from kit.evaluation.graph_run import Paused
 from kit.evaluation.labelled_demos import Probe, labeller
+from kit.evaluation.log_rows import run_traced
 from kit.evaluation.pool import as_finished
 from kit.evaluation.rows import inputs_of
-from kit.evaluation.run_row import run_row
 from kit.models.replay import replayable
 from kit.models.retries import describe, supervised
 
@@ -37,7 +37,7 @@ def explore(
     """Run the rows, and take on the call sites in the order of their first call. There may be none."""
 
     def visit(numbered: tuple[int, dspy.Example]) -> tuple[int, Outcome]:
-        outcome = run_row(program, inputs_of(with_user_inputs(program.options.user, numbered[1])))
+        outcome = run_traced(program, inputs_of(with_user_inputs(program.options.user, numbered[1])), "discovery")
         if isinstance(outcome.error, Paused):
             raise outcome.error  # Whatever comes after the pause would stay unseen.
         return numbered[0], outcome

@@ -106,10 +106,15 @@ class GraphProgram(Program):
         return await on_this_loop(lambda: self._prediction(inputs, awaited=True))
 
     def _prediction(self, inputs: dict[str, Any], awaited: bool) -> dspy.Prediction:
+        from kit.evaluation.log_rows import run_traced
         from kit.evaluation.run_row import run_row
 
+        here = context.current()
+        in_search = here.row_gate and not (here.row or here.placement)
         with _halts_as_errors_unless_caught():
-            outcome = run_row(self, inputs, awaited=awaited)
+            outcome = (
+                run_traced(self, inputs, "search", awaited) if in_search else run_row(self, inputs, awaited=awaited)
+            )
         if (trace := dspy.settings.trace) is not None:
             trace += outcome.trace()
             del trace[: max(0, len(trace) - dspy.settings.max_trace_size)]

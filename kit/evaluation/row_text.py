@@ -1,11 +1,12 @@
 """A row's input, label and output, each as a short text for a table or a preview."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kit.evaluation.formats.common import match_key
 from kit.evaluation.rows import Row
+from kit.redaction import redact_value
 from kit.values import plain
 
 
@@ -15,26 +16,28 @@ def input_text(row: Row) -> str:
 
 def label_text(row: Row) -> str:
     labels = dict(row.example.labels().items())
-    return _text(_among(labels, list(row.outputs)) or labels)
+    return _text(_among(labels, row.outputs) or labels)
 
 
-def output_text(row: Row, fields: Sequence[str] = ()) -> str:
-    """What was graded: the `fields` that the metric reads, or else those that have a label, or else all."""
-    if row.error:
-        return row.cause
+def output_text(row: Row) -> str:
+    return row.cause if row.error else _text(graded_outputs(row))
+
+
+def graded_outputs(row: Row) -> dict[str, Any]:
+    """The outputs that the metric is known to read, or else those that have a label, or the messages, or all."""
     outputs = row.outputs
-    read = [field.partition(".")[0] for field in fields]
-    graded = _among(outputs, read) or _among(outputs, list(row.example.labels().keys()))
-    return _text(graded or _among(outputs, ["messages"]) or outputs)
+    choices = (row.graded_fields, row.example.labels().keys(), ["messages"])
+    return next(filter(None, (_among(outputs, names) for names in choices)), outputs)
 
 
-def _among(values: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    wanted = set(map(match_key, names))
+def _among(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    wanted = {match_key(name.partition(".")[0]) for name in names}
     return {name: value for name, value in values.items() if match_key(name) in wanted}
 
 
 def _text(values: Mapping[str, Any]) -> str:
-    texts = {name: _one(plain(value)) for name, value in values.items()}
+    """Masked while each value still has its name, which may say that it is a secret."""
+    texts = {name: _one(value) for name, value in redact_value(plain(values)).items()}
     return next(iter(texts.values())) if len(texts) == 1 else "; ".join(f"{k}: {v}" for k, v in texts.items())
 
 

@@ -39,6 +39,7 @@ class Row:
     weakest: float = 1.0  # The lowest of the scores that were combined into `score`.
     judges: Sequence[str] = ()
     shortcuts: Sequence[str] = ()  # The call site of each call that a shortcut answered.
+    graded_fields: Sequence[str] = field(default=(), compare=False)  # Those that the metric is known to read.
     outcome: Outcome | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:

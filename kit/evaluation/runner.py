@@ -11,6 +11,8 @@ from kit import context, progress, tracking
 from kit.bridge.outcome import Outcome, Step
 from kit.bridge.program import Program, RunOptions
 from kit.errors import Halt
+from kit.evaluation.graders.base import fields_read
+from kit.evaluation.log_rows import log_row
 from kit.evaluation.metric import Grade, Metric, MetricError, UnsetField, default_judge, grade, judged_by
 from kit.evaluation.pool import as_finished
 from kit.evaluation.rows import Row, inputs_of
@@ -92,16 +94,14 @@ class Runner:
         tags = {"row": str(job.index), "trial": str(job.trial), "phase": job.label}
         with tracking.row_trace(job.label or "row", inputs, tags) as trace, replayable(job.trial):
             row = self._scored(job, run_row(job.program, inputs, self.options))
-            row.trace_id = trace.id
-            if trace.id:
-                scores = {} if self.metric is None else {"score": row.score, **row.parts}
-                trace.finish(row.outputs, scores, row.feedback, row.error)
+            log_row(trace, row, job.label, scored=self.metric is not None)
         return row
 
     def _scored(self, job: Job, outcome: Outcome) -> Row:
         row = Row(job.index, job.example, job.trial, usage=outcome.usage, seconds=outcome.seconds, outcome=outcome)
         row.trace = [(call.name, call.inputs, dict(call.outputs.items())) for call in outcome.whole_calls()]
         row.calls, row.shortcuts = outcome.model_calls, [call.name for call in outcome.calls if call.by_shortcut]
+        row.graded_fields = fields_read(self.metric) if self.metric else ()
         if outcome.error:
             row.status, row.error = "error", describe(outcome.error)
         else:
@@ -147,6 +147,7 @@ def first_wrong_step(checks: Checks, example: dspy.Example, outcome: Outcome) ->
     for step in outcome.steps:
         try:
             if step.node in checks and not checks[step.node](example, step):
+                outcome.wrong_step = step
                 return step.node
         except Exception as error:
             raise Halt(MetricError(f"The check of step {step.node!r} raised {describe(error)}")) from error

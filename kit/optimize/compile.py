@@ -36,7 +36,7 @@ from kit.optimize.cost.goal import Goal
 from kit.optimize.cost.optimizer import ModelRace
 from kit.optimize.cost.summary import CostSummary
 from kit.optimize.estimate import CostEstimate
-from kit.optimize.log_compile import log_compile
+from kit.optimize.log_compile import CompileLog
 from kit.optimize.protection import Grouping
 from kit.optimize.result import CompileResult, changed_options, predictor_lines
 from kit.optimize.search import Search
@@ -133,12 +133,13 @@ def _compile(
     )
 
     with tracking.run(name, params) as run, halts_as_errors(), meter() as spent, meter(once_each=True) as cold:
-        with budget or nullcontext(), ExitStack() as timing:
+        with CompileLog(run, spent) as log, budget or nullcontext(), ExitStack() as timing:
             estimate = _discover(student, splits, search, workers)
             is_timed = search.goal.is_cost and not estimate.per_row["dollars"]
             timing.enter_context(context.using(needs_seconds=is_timed))
             on_estimate(estimate)
             before = score(student, splits.test, name=f"{name}: before") if splits.test else None
+            log.searching(before)
             tuned = search.run(student, splits, before.per_row if before and before.rows else estimate.per_row)
             predictors = predictor_lines(student, tuned)
             after = before
@@ -171,7 +172,7 @@ def _compile(
             if optimizers.trainers(search.optimizer):
                 result.cost.spent = None  # What training cost is not known, so neither is the payback.
         tuned.made_by = method | _record(result, metric, data_hash(splits.test))
-        log_compile(run, name, result, search.optimizer)
+        log.finish(result, search.optimizer)
     return result
 
 

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kit.bridge.sites import CallSite
 from kit.bridge.tuning import Tuning
@@ -18,6 +18,21 @@ from kit.optimize.cost.summary import CostSummary
 from kit.optimize.estimate import CostEstimate
 
 
+class PromptText(NamedTuple):
+    """A call site's prompt, for a person to read."""
+
+    instructions: str = ""
+    demos: str = ""  # With whatever else the tuning holds.
+
+    @classmethod
+    def of(cls, site: CallSite, tuning: Tuning) -> PromptText:
+        instructions = site.full_instructions(tuning)
+        return cls(instructions, "\n".join(_readable(site, tuning)[len(instructions.splitlines()) :]).strip("\n"))
+
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, self))
+
+
 @dataclass
 class PredictorLine:
     name: str
@@ -26,9 +41,14 @@ class PredictorLine:
     changed: bool
     new_instructions: bool = False
     remark: str = ""
-    diff: str = field(default="", repr=False)
+    texts: tuple[PromptText, PromptText] = field(default=(PromptText(), PromptText()), repr=False)  # Before, after.
     pooled: str = ""  # What it does with a pool, in words.
     model: str | None = None
+
+    @property
+    def diff(self) -> str:
+        before, after = (str(text).splitlines() for text in self.texts)
+        return "\n".join(difflib.unified_diff(before, after, "before", "after", n=10**6, lineterm=""))
 
     def __str__(self) -> str:
         change = "new instructions" if self.new_instructions else "changed" if self.changed else "unchanged"
@@ -90,7 +110,7 @@ class CompileResult:
             | {name: getattr(self, name) for name in plain}
             | {"graph_options": self.program.graph_options}
             | {"protected": list(map(str, self.protected))}
-            | {"predictors": [{k: v for k, v in asdict(line).items() if k != "diff"} for line in self.predictors]}
+            | {"predictors": [{k: v for k, v in asdict(line).items() if k != "texts"} for line in self.predictors]}
         )
 
     def __str__(self) -> str:
@@ -142,15 +162,14 @@ def predictor_lines(student: GraphProgram, tuned: GraphProgram) -> list[Predicto
     lines = []
     for site in tuned.sites:
         old, new = before[site.name], after[site.name]
-        texts = _readable(site, old), _readable(site, new)
-        diff = "\n".join(difflib.unified_diff(*texts, "before", "after", n=10**6, lineterm=""))
+        texts = PromptText.of(site, old), PromptText.of(site, new)
         remark = "keeps its instructions, which vary by row" if site.instructions is None else ""
         demos, reworded = (
             site.own_demos if new.demos is None else new.demos,
             (old.instructions, old.tool_notes) != (new.instructions, new.tool_notes),
         )
         lines.append(
-            PredictorLine(site.name, len(site.rows), len(demos), old != new, reworded, remark, diff, new.pooled())
+            PredictorLine(site.name, len(site.rows), len(demos), old != new, reworded, remark, texts, new.pooled())
         )
         lines[-1].model = new.model.name if new.model else None
     late = "appeared after discovery, so it was not tuned"

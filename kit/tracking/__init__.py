@@ -2,12 +2,13 @@
 
 from kit.tracking.model import log_model
 from kit.tracking.promotion import promote, rollback
-from kit.tracking.recorded import read_artifact, read_trace
+from kit.tracking.recorded import read_artifact, read_trace, whereabouts
 from kit.tracking.rows import RowTrace, row_trace
-from kit.tracking.runs import TrackedRun, run
+from kit.tracking.runs import SUMMARY, TrackedRun, run
 from kit.tracking.session import flush, is_tracking, track, untraced, untrack
 
 __all__ = [
+    "SUMMARY",
     "RowTrace",
     "TrackedRun",
     "flush",
@@ -22,4 +23,5 @@ __all__ = [
     "track",
     "untraced",
     "untrack",
+    "whereabouts",
 ]

@@ -13,7 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from kit.errors import KitError
 from kit.tracking.environment import environment_defaults, only_warnings
-from kit.tracking.location import DATABASE, sqlite_uri
+from kit.tracking.location import DATABASE, LOCK, sqlite_uri
 
 LAST_PATH = "last-path.txt"
 # MLflow stores absolute paths, and has no call that changes one.
@@ -34,7 +34,7 @@ def open_folder(directory: Path) -> str:
         directory.mkdir(parents=True, exist_ok=True)
         # With no pool, a forked process inherits no open connection, which SQLite forbids.
         unpooled = environment_defaults({"MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool"})
-        with FileLock(directory / "mlflow.lock"), unpooled, only_warnings("mlflow.store.db.utils"):
+        with FileLock(directory / LOCK), unpooled, only_warnings("mlflow.store.db.utils"):
             if not (directory / DATABASE).exists():
                 _create(directory)
             _follow_move(directory, MlflowClient(uri))

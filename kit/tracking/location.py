@@ -6,12 +6,13 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 DEFAULT_FOLDER = "mlruns"
-DATABASE = "mlflow.db"
+DATABASE, LOCK = "mlflow.db", "mlflow.lock"
+DATABASE_SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
-def sqlite_uri(directory: Path) -> str:
+def sqlite_uri(directory: Path, name: str = DATABASE) -> str:
     # No more than a URI needs: MLflow 3.17 makes an empty folder of the quoted name.
-    return "sqlite:///" + re.sub(r"[%?#]", lambda found: quote(found[0]), (directory / DATABASE).as_posix())
+    return "sqlite:///" + re.sub(r"[%?#]", lambda found: quote(found[0]), (directory / name).as_posix())
 
 
 def folder_of(uri: str) -> Path | None:

@@ -13,11 +13,12 @@ from mlflow.entities import Assessment, LiveSpan, Trace, TraceInfo, TraceState
 
 from kit.redaction import MASK, Redactor, is_secret_field
 from kit.tracking import private
+from kit.tracking.failed_step import mark_failed_step
 from kit.tracking.text import storable, to_json
 
 INPUTS, OUTPUTS = "mlflow.spanInputs", "mlflow.spanOutputs"
 TOKENS, COST, MODEL = "mlflow.chat.tokenUsage", "mlflow.llm.cost", "mlflow.llm.model"
-USAGE, REPLAYED, ROW = "kit.usage", "kit.replayed", "kit.row"
+USAGE, REPLAYED, ROW, PREVIEWED = "kit.usage", "kit.replayed", "kit.row", "kit.previewed"
 
 # Every node is handed the whole state, so a long run would store its history once a step.
 MOST_STATE_CHARACTERS = 4_000_000
@@ -143,7 +144,7 @@ def _info(trace: Trace, spans: list[Data], masker: Masker) -> TraceInfo:
     for key, short, field in ((INPUTS, "mlflow.traceInputs", "request"), (OUTPUTS, "mlflow.traceOutputs", "response")):
         preview = getattr(info, f"{field}_preview")
         if (whole := root["attributes"].get(key)) != raw["attributes"].get(key):  # A preview may cut a key in two.
-            preview, metadata[short] = whole[:1000], whole[:250]
+            preview, metadata[short] = preview if PREVIEWED in root["attributes"] else whole[:1000], whole[:250]
         previews[f"{field}_preview"] = preview and masker.text(preview)
     for attribute, key in ((TOKENS, "mlflow.trace.tokenUsage"), (COST, "mlflow.trace.cost")):
         metadata.pop(key, None)
@@ -155,6 +156,8 @@ def _info(trace: Trace, spans: list[Data], masker: Masker) -> TraceInfo:
         metadata.pop("mlflow.trace.session", None)
     if any("kit.paused" in span["attributes"] for span in spans):
         tags["kit.paused"] = "true"
+    if node := mark_failed_step(spans):
+        tags["failed_at"] = node
     return replace(
         info,
         state=TraceState.OK if root["status"]["code"] != raw["status"]["code"] else info.state,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kit.errors import KitError
 from kit.redaction import redact
 from kit.tracking.environment import MLFLOW_DEFAULTS, environment_defaults
-from kit.tracking.location import DATABASE, DEFAULT_FOLDER, default_experiment, sqlite_uri
+from kit.tracking.location import DATABASE, DATABASE_SCHEMES, DEFAULT_FOLDER, default_experiment, sqlite_uri
 from kit.tracking.session import current_session, flush
 
 if TYPE_CHECKING:
@@ -69,6 +70,15 @@ def chosen_client(failure: str, create: bool = False) -> Iterator[MlflowClient]:
             yield MlflowClient(uri or sqlite_uri(folder))
         except (MlflowException, OSError) as error:
             raise KitError(redact(f"{failure}: {error}")) from None
+
+
+def whereabouts() -> str:
+    """Where this process's runs and traces go, and how to see them."""
+    folder, uri = _place()
+    if uri and not uri.startswith(DATABASE_SCHEMES):
+        return redact(f"The MLflow store is {uri}")
+    elsewhere = "" if uri or folder == Path(DEFAULT_FOLDER).resolve() else f" {shlex.quote(str(folder))}"
+    return redact(f"The MLflow store is {uri or folder}. See it with: kit ui{elsewhere}")
 
 
 def _place() -> tuple[Path, str | None]:

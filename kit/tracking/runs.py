@@ -4,19 +4,25 @@ import json
 import logging
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from kit import context
 from kit.redaction import Redactor, redact, redact_value
-from kit.tracking.session import current_session
+from kit.tracking.rows import Scores, assessments
+from kit.tracking.session import current_session, flush
+from kit.tracking.tables import write_table
 from kit.tracking.text import storable, to_json
 
 if TYPE_CHECKING:
     from kit.tracking.stores import Store, Stores
+
+SUMMARY = "summary.md"  # The artifact that `kit ui` opens first.
+MOST_WAITING_ASSESSMENTS = 1000
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +30,13 @@ logger = logging.getLogger(__name__)
 class TrackedRun:
     """Every method masks secrets, does nothing while tracking is off, and never raises because a store failed."""
 
-    def __init__(self, store: Store | None = None, id: str | None = None) -> None:
-        self.store, self.id = store, id
+    def __init__(self, store: Store | None = None, id: str | None = None, name: str | None = None) -> None:
+        self.store, self.id, self.name = store, id, name
         self.status = "FINISHED"
         self._params: set[str] = set()
         self._tables: list[str] = []
+        self._assessments: list[dict[str, Any]] = []
+        self._lock = threading.Lock()
 
     def metrics(self, values: Mapping[str, float | None], step: int | None = None) -> None:
         """Numbers for the UI's charts. An unknown value (None) is left out."""
@@ -47,7 +55,7 @@ class TrackedRun:
         if not self.id:
             return
         with self._artifact(name) as path, path.open("w", encoding="utf-8") as file:
-            _write_table(file, rows)
+            write_table(file, rows)
         self._tables.append(name)
         listing = json.dumps([{"path": table, "type": "table"} for table in self._tables])
         self._send("values", tags=[("mlflow.loggedArtifacts", listing)])
@@ -80,10 +88,29 @@ class TrackedRun:
                 label.set_text(redactor.text(label.get_text()))
             figure.savefig(path, format=path.suffix[1:] or "png")
 
-    def prompt(self, name: str, instructions: str) -> None:
-        """Put instructions in the prompt registry, as a new version if they changed, and link them to this run."""
+    def prompt(self, name: str, instructions: str, message: str | None = None, reuse: bool = False) -> None:
+        """Put instructions in the prompt registry, as a new version if they changed, and link them to this run.
+
+        `message` describes a new version. With `reuse`, any earlier version of the same text serves.
+        """
         if self.id and instructions:
-            self._send("prompt", name=redact(name), instructions=storable(redact(instructions)))
+            text, message = storable(redact(instructions)), message and storable(redact(message))
+            self._send("prompt", name=redact(name), instructions=text, message=message, reuse=reuse)
+
+    def assess(self, trace_id: str, scores: Scores, feedback: str | None, labels: Mapping[str, Any]) -> None:
+        """Score a trace that has ended. MLflow's own call would wait for it to be stored."""
+        found = [each.to_dictionary() | {"trace_id": trace_id} for each in assessments(scores, feedback, labels)]
+        with self._lock:
+            self._assessments += json.loads(storable(to_json(redact_value(found))))
+        if len(self._assessments) >= MOST_WAITING_ASSESSMENTS:
+            self._send_assessments()
+
+    def link(self, page: str = "", run_id: str | None = None) -> str:
+        """The address of a page of this run or another, such as "traces", from any other page of MLflow's UI."""
+        return run_link(self.store.experiment_id if self.store else "", run_id or self.id or "", page)
+
+    def trace_link(self, trace_id: str) -> str:
+        return f"#/experiments/{self.store.experiment_id if self.store else ''}/traces?selectedEvaluationId={trace_id}"
 
     def describe(self, markdown: str) -> None:
         """The description on the run's page."""
@@ -92,6 +119,13 @@ class TrackedRun:
 
     def fail(self) -> None:
         self.status = "FAILED"
+
+    def _send_assessments(self) -> None:
+        with self._lock:
+            waiting, self._assessments = self._assessments, []
+        if waiting and self.store:
+            flush()
+            self.store.send("assessments", {"assessments": waiting})
 
     def _write(self, name: str, text: str) -> None:
         with self._artifact(name) as path:
@@ -133,7 +167,12 @@ def run(
         raise
     finally:
         session.writer.flush()
+        started._send_assessments()
         started._send("end", status=started.status, end_time=int(time.time() * 1000))
+
+
+def run_link(experiment_id: str, run_id: str, page: str = "") -> str:
+    return f"#/experiments/{experiment_id}/runs/{run_id}/{page}".rstrip("/")
 
 
 def _start(stores: Stores, name: str, tags: dict[str, str]) -> TrackedRun:
@@ -147,7 +186,8 @@ def _start(stores: Stores, name: str, tags: dict[str, str]) -> TrackedRun:
 
     def create(store: Store, parent: str | None) -> TrackedRun:
         labels = tags | ({"mlflow.parentRunId": parent} if parent else {})
-        return TrackedRun(store, store.client.create_run(store.experiment_id, tags=labels, run_name=name).info.run_id)
+        created = store.client.create_run(store.experiment_id, tags=labels, run_name=name)
+        return TrackedRun(store, created.info.run_id, name)
 
     try:
         if not store.is_down():
@@ -185,28 +225,3 @@ def _masked_json(text: str) -> str:
         return Redactor().json(text)
     except ValueError:
         return redact(text)
-
-
-def _write_table(file: IO[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    redactor = Redactor()
-    columns: dict[str, None] = {}
-    # The columns are known only after the last row, so the rows wait in a file.
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
-        for row in rows:
-            line = storable(redactor.json(_row_json(row)))
-            columns.update(dict.fromkeys(json.loads(line)))
-            waiting.write(line + "\n")
-        waiting.seek(0)
-        file.write(f'{{"columns": {to_json(list(columns))}, "data": [')
-        for number, line in enumerate(waiting):
-            row = json.loads(line, parse_constant=lambda _: None)  # A browser cannot read NaN.
-            file.write(("," if number else "") + "\n" + to_json([row.get(column) for column in columns]))
-        file.write("\n]}\n")
-
-
-def _row_json(row: Mapping[str, Any]) -> str:
-    whole = to_json(row)
-    if whole.startswith("{"):
-        return whole
-    # A cell has no JSON form. Only that cell becomes text.
-    return to_json({str(name): json.loads(to_json(value)) for name, value in row.items()})

@@ -9,13 +9,15 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Metric, Param, RunTag, Span, TraceInfo, TraceLocation
+from mlflow.entities import Assessment, Metric, Param, RunTag, Span, TraceInfo, TraceLocation
 from mlflow.entities.model_registry import PromptVersion
 
 from kit.tracking import private
+from kit.tracking.location import DATABASE_SCHEMES
 from kit.tracking.prompts import registry_name
 
 SPANS_A_REQUEST = 512
+VERSIONS_SEARCHED = 100
 
 
 def write(uri: str, kind: str, arguments: dict[str, Any]) -> None:
@@ -30,7 +32,9 @@ def _artifact(client: MlflowClient, run_id: str, file: str, name: str) -> None:
     client.log_artifact(run_id, file, "/".join(PurePosixPath(name).parts[:-1]) or None)
 
 
-def _prompt(client: MlflowClient, run_id: str, name: str, instructions: str) -> None:
+def _prompt(
+    client: MlflowClient, run_id: str, name: str, instructions: str, message: str | None = None, reuse: bool = False
+) -> None:
     key = registry_name(name)
     if client.tracking_uri.startswith("databricks"):  # Its registry keeps a prompt in a schema of Unity Catalog.
         experiment = client.get_experiment(client.get_run(run_id).info.experiment_id)
@@ -39,9 +43,18 @@ def _prompt(client: MlflowClient, run_id: str, name: str, instructions: str) -> 
             return
         key = f"{schema}.{key.replace('.', '_').replace('-', '_')}"
     version = client.load_prompt(f"prompts:/{key}@latest", allow_missing=True, cache_ttl_seconds=0)
-    if version is None or version.template != instructions:
-        version = client.register_prompt(key, instructions, tags={"kit.predictor": name})
+    versions = [version] if version else []
+    if version and reuse and version.template != instructions and not client.tracking_uri.startswith("databricks"):
+        versions = list(client.search_prompt_versions(key, max_results=VERSIONS_SEARCHED))
+    same = next((each for each in versions if each.template == instructions), None)
+    version = same or client.register_prompt(key, instructions, message, tags={"kit.predictor": name})
     client.link_prompt_version_to_run(run_id, version)
+
+
+def _assessments(client: MlflowClient, assessments: list[dict[str, Any]]) -> None:
+    tracing = private.TracingClient(client.tracking_uri)
+    for each in assessments:
+        tracing.log_assessment(each["trace_id"], Assessment.from_dictionary(each))
 
 
 def _traces(client: MlflowClient, traces: list[dict[str, Any]]) -> None:
@@ -51,7 +64,7 @@ def _traces(client: MlflowClient, traces: list[dict[str, Any]]) -> None:
     for trace, own in zip(traces, spans, strict=True):
         by_experiment[trace["experiment"]] += own
     # A database does half the work if it has the traces first. Others then say whether they have kept the spans.
-    is_database = client.tracking_uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))
+    is_database = client.tracking_uri.startswith(DATABASE_SCHEMES)
     if not is_database and not client.tracking_uri.startswith("databricks"):
         with suppress(NotImplementedError, MlflowException):  # As on a file store. They then become an artifact.
             _log_spans(tracing, by_experiment)
@@ -81,6 +94,7 @@ _WRITES: dict[str, Callable[..., object]] = {
     "values": _values,
     "artifact": _artifact,
     "prompt": _prompt,
+    "assessments": _assessments,
     "end": MlflowClient.set_terminated,
     "traces": _traces,
 }

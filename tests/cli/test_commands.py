@@ -17,13 +17,13 @@ ROOT = Path(__file__).parents[2]
 def test_compile_eval_and_compare_leave_their_record(command, script):
     code, result, err = command(f"compile {script} --log-model --json")
     assert (code, result["comparison"]["verdict"], result["after"]["rows"]) == (0, "better", 15)
-    assert "Estimate: about" in err
+    assert "Estimate: about" in err and f"store is {Path('mlruns').resolve()}. See it with: kit ui\n" in err
     run = mlflow.get_run(result["run_id"])
-    assert run.data.metrics["score"] == 1 and run.data.metrics["calls"] == result["usage"]["calls"]
+    assert run.data.metrics["score_after"] == 1 and run.data.metrics["calls"] == result["usage"]["calls"]
     assert "**Verdict:** better: +66.7 points" in run.data.tags["mlflow.note.content"]
     assert {"model", "program_hash", "test_hash"} <= run.data.params.keys()
     artifacts = {file.path for file in mlflow.artifacts.list_artifacts(run_id=result["run_id"])}
-    assert {"program.json", "predictors.diff", "candidates.json", "race.png", "score_against_cost.png"} <= artifacts
+    assert {"program.json", "predictors.md", "candidates.json", "race.png", "score_against_cost.png"} <= artifacts
     assert len(mlflow.genai.search_prompts()) == 2
     assert mlflow.pyfunc.load_model(result["model"]).predict({"question": "new"})["answer"] == "NEW"
 
@@ -31,7 +31,7 @@ def test_compile_eval_and_compare_leave_their_record(command, script):
     _, tuned, _ = command(f"eval {script} --json --program tuned/shout.json")
     assert (tuned["score"], tuned["usage"]["calls"], tuned["complete"]) == (1, 0, True)
     traces = mlflow.search_traces(run_id=plain["run_id"], return_type="list")
-    assert sorted(trace.info.assessments[0].value for trace in traces) == [0] * 10 + [1] * 5
+    assert sorted(trace.search_assessments("score")[0].value for trace in traces) == [0] * 10 + [1] * 5
     code, text, _ = command(f"compare plain.json {tuned['run_id'][:8]}")
     assert code == 0 and text.startswith("better: +66.7 points") and "answer='WORD200'" in text
 

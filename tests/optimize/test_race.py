@@ -253,7 +253,7 @@ def test_the_history_has_costs_and_pictures(tmp_path):
     assert 0 < uncompiled.tokens < first.tokens
     assert 0 < sum(entry.dollars * entry.rows for entry in race.history) < spent.usage.dollars
     assert [row["name"] for row in race.history.table()] == [entry.name for entry in race.history]
-    for draw, marks in ((race.history.draw_race, "lines"), (race.history.draw_costs, "collections")):
+    for draw, marks in ((race.history.draw_race, "patches"), (race.history.draw_costs, "collections")):
         figure = Figure()
         draw(figure)
         figure.savefig(tmp_path / "picture.png", dpi=30)

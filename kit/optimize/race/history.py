@@ -1,9 +1,10 @@
-"""The record of a race, and its two pictures."""
+"""The record of a race."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from kit.optimize.race import plots
 from kit.optimize.race.candidates import Candidate
 from kit.optimize.race.score_model import ScoreModel
 
@@ -46,46 +47,19 @@ class History(list[Entry]):
         )
 
     def table(self) -> list[dict[str, Any]]:
-        return [{name: value for name, value in vars(entry).items() if name != "progress"} for entry in self]
+        columns = [name for name in Entry.__dataclass_fields__ if name not in ("name", "progress")]
+        return [
+            {"name": entry.name, "winner": entry.dropped is None} | {name: getattr(entry, name) for name in columns}
+            for entry in self
+        ]
 
     def draw_race(self, figure: Figure) -> None:
-        """Each candidate's running score, ending where it was dropped."""
-        axes = figure.subplots()
-        for entry in self:
-            axes.plot(*zip(*entry.progress, strict=True), marker="o", markersize=4, **_style(entry, self))
-        axes.set(title="The race", xlabel="Validation rows run", ylabel="Mean score so far")
-        _finish(axes)
+        plots.draw_race(self, figure)
 
     def draw_costs(self, figure: Figure) -> None:
-        """Score against dollars a row, or tokens where the model has no price. A larger dot ran more rows."""
-        axes = figure.subplots()
-        priced = all(entry.dollars for entry in self)
-        for entry in self:
-            cost = entry.dollars if priced else entry.tokens
-            if cost is not None:
-                area = 20 + 150 * entry.rows / max(other.rows for other in self)
-                axes.scatter(cost, entry.estimate, s=area, **_style(entry, self))
-        unit = "Dollars" if priced else "Tokens"
-        axes.set(title="Score against cost", xlabel=f"{unit} a row", ylabel="Estimated score")
-        _finish(axes)
+        plots.draw_costs(self, figure)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
-
-
-def _style(entry: Entry, history: Sequence[Entry]) -> dict[str, Any]:
-    if entry.dropped is None:
-        name = entry.name[:60].replace("$", r"\$")  # Between two dollar signs, matplotlib reads mathematics.
-        return {"color": "#0072b2", "zorder": 3, "label": f"winner: {name}"}
-    if entry is history[0]:
-        return {"color": "#d55e00", "zorder": 2, "label": entry.name}
-    return {"color": "#999999", "zorder": 1, "alpha": 0.6}
-
-
-def _finish(axes: Any) -> None:
-    axes.set_xlim(left=0)
-    axes.spines[["top", "right"]].set_visible(False)
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kit import context, tracking
+from kit.evaluation.log_rows import log_row
 from kit.evaluation.rows import Row, inputs_of
 from kit.evaluation.runner import Job
 from kit.temporal.rows.workflows import Tracing
@@ -17,7 +18,8 @@ def current_tracing() -> Tracing | None:
     run = context.current().tracking_run
     experiment = ((run and run.store) or session.stores.chosen).experiment
     # One store has many addresses, but an experiment's moment of birth is the same through all of them.
-    return Tracing(experiment.name, f"{experiment.experiment_id}/{experiment.creation_time}", run.id if run else None)
+    store = f"{experiment.experiment_id}/{experiment.creation_time}"
+    return Tracing(experiment.name, store, run.id if run else None, run.name if run else None)
 
 
 def reaches(wanted: Tracing | None) -> bool:
@@ -30,9 +32,7 @@ def summarize(job: Job, row: Row, worker: str) -> None:
     """Give the caller's run a trace with the scores, for a row whose steps were traced elsewhere or earlier."""
     tags = {"row": job.index, "trial": job.trial, "phase": job.label, "worker": worker, "steps_in": row.trace_id or ""}
     with tracking.row_trace(job.label or "row", inputs_of(job.example), tags) as trace:
-        row.trace_id = trace.id
-        if trace.id:
-            trace.finish(row.outputs, {"score": row.score, **row.parts}, row.feedback, row.error)
+        log_row(trace, row, job.label)
 
 
 class Follower:
@@ -55,7 +55,8 @@ class Follower:
                 tracking.track(session.stores.directory if session else "mlruns", wanted.experiment)
             self._rows += 1
         try:
-            with context.using(tracking_run=tracking.TrackedRun(id=wanted.run_id if reaches(wanted) else None)):
+            run = tracking.TrackedRun(id=wanted.run_id if reaches(wanted) else None, name=wanted.run_name)
+            with context.using(tracking_run=run):
                 yield
         finally:
             tracking.flush()  # A row that is reported must not lose its trace to a kill.

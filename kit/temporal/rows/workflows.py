@@ -19,6 +19,7 @@ class Tracing:
     experiment: str
     store: str
     run_id: str | None
+    run_name: str | None = None
 
 
 @dataclass
