@@ -6,17 +6,13 @@ A row is right if the agent calls the right tool with the right arguments. The t
 from typing import Any
 
 import kit
-from evals.assistant_requests import generate
+from evals.assistant_requests import splits
 from graphs.assistant import build
 from programs.assistant import TOOLS
 
-TRAIN, VAL, TEST = 48, 24, 48
 
-
-def sample(seed: int = 0, test: int = TEST) -> dict[str, Any]:
-    rows = kit.examples(generate(TRAIN + VAL, held_out=False, seed=seed), inputs="text")
-    held_out = kit.examples(generate(test, held_out=True, seed=seed), inputs="text")
-    return {"train": rows[:TRAIN], "val": rows[TRAIN:], "test": held_out}
+def sample(seed: int = 0, test: int = 48) -> dict[str, Any]:
+    return {name: kit.examples(rows, inputs="text") for name, rows in splits(seed, test).items()}
 
 
 graph = build(kit.chat_model("local"), TOOLS)

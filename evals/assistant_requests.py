@@ -1,6 +1,12 @@
-"""Requests to the voice assistant, generated from wordings and values, each with the call that it should lead to."""
+"""Requests to the voice assistant, generated from wordings and values, each with the call that it should lead to.
 
+`python -m evals.assistant_requests` writes them to train.csv, val.csv and test.csv.
+"""
+
+import csv
+import json
 import random
+from pathlib import Path
 from typing import Any
 
 VALUES: dict[str, list[Any]] = {
@@ -66,3 +72,18 @@ def generate(count: int, held_out: bool, seed: int = 0) -> list[dict[str, Any]]:
         text = chance.choice(WORDINGS[tool][-3:] if held_out else WORDINGS[tool][:-3]).format(**args)
         rows[text] = {"text": text, "tool": tool, "args": args}
     return list(rows.values())
+
+
+def splits(seed: int = 0, test: int = 48, train: int = 48, val: int = 24) -> dict[str, list[dict[str, Any]]]:
+    seen = generate(train + val, held_out=False, seed=seed)
+    return {"train": seen[:train], "val": seen[train:], "test": generate(test, held_out=True, seed=seed)}
+
+
+if __name__ == "__main__":
+    if taken := [f"{name}.csv" for name in splits() if Path(f"{name}.csv").exists()]:
+        raise SystemExit(f"{taken[0]} exists. Move it, or run this in another folder.")
+    for name, rows in splits().items():
+        with Path(f"{name}.csv").open("w", newline="") as file:
+            cells = ([row["text"], row["tool"], json.dumps(row["args"])] for row in rows)
+            csv.writer(file).writerows([["text", "tool", "args"], *cells])
+        print(f"Wrote {len(rows)} rows to {name}.csv")
