@@ -36,7 +36,7 @@ _NOT_PROSE = re.compile(r"(?i)(?:bearer|basic|token) |(?!(?:[a-z]{1,14}(?:[ ,.'_
 _NOT_SENTENCE = re.compile(r"(?!\w+(?: \w+,?){2,}[.!?]\Z)")
 # What people write where a secret would go: a template's slot, a variable, a row of stars, "your-api-key".
 _PLACEHOLDER = re.compile(
-    rf"(?:Bearer )?(?:(?:{KEY_PREFIX})?(?:{MADE_UP}[A-Z]{{5}}X*|[*•xX.…_-]{(3,)}"
+    rf"(?:Bearer )?(?:(?:{KEY_PREFIX})?(?:{MADE_UP}[A-Z]{{5}}X*|[*•xX.…_-]{{3,}}"
     r"|(?i:your[\w -]{0,30}(?:key|token|secret|password|here)))"
     r"|<[\w -]+>|\[[A-Z_ ]+\]|[$#]?\{\{? ?[A-Za-z_][\w.]* ?\}?\}|\$(?:[A-Z_]+|[a-z_]+|\d)|%s|%\(\w+(?:\)s)?"
     r"|%[A-Z_]+%|\?|(?i:none|null|true|false|yes|no|n/a|string|required|optional|missing|unknown|redacted"

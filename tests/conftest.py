@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -10,6 +11,8 @@ os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["KIT_EMBEDDER"] = "lexical"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +28,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "reply-cache"))
     dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=True)
+    dspy.settings.trace.clear()
     yield
     kit.tracking.untrack()
 

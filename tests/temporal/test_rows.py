@@ -94,7 +94,9 @@ def essentials(report):
 
 def compiled(task, optimizer, **options):
     splits = {"train": task.train, "val": task.val, "test": task.test}
-    return kit.compile(task.graph, task.metric, **splits, optimizer=optimizer, on_estimate=str, **options)
+    return kit.compile(
+        task.graph, task.metric, **splits, optimizer=optimizer, on_estimate=str, **task.tool_options | options
+    )
 
 
 def test_a_report_is_the_local_one(fleet_of):

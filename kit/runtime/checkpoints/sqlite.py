@@ -104,6 +104,7 @@ class SqliteCheckpointer(Checkpointer, SqliteSaver):
                     self.path.chmod(0o600)
                 self._create_stock_tables()
             schema.create(self, "BLOB")
+        self.query("PRAGMA secure_delete = ON")  # Some builds of SQLite leave deleted text in the file.
         self.query("PRAGMA journal_size_limit = 4194304")  # Or one large write would set the log's size for good.
 
     def has_table(self, name: str) -> bool:

@@ -22,7 +22,7 @@ def run():
 
     steps = [("plan", plan), ("tools", ToolNode([lookup])), ("reply", lambda state: {"messages": AIMessage("Done")})]
     graph = StateGraph(MessagesState).add_sequence(steps).add_edge(START, "plan").compile()
-    return kit.GraphProgram(graph)(messages="Where is order 7?")
+    return kit.GraphProgram(graph, real_tools=["lookup"])(messages="Where is order 7?")
 
 
 @pytest.mark.parametrize(
