@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import chdir, closing
 from pathlib import Path
+from typing import Any
 
 import kit
 
@@ -30,7 +31,8 @@ def write_originals() -> list[str]:
     from kit.tracking import untrack
 
     kit.track()
-    agent, ids = create_agent(scripted_chat_model("Order NUMBER is on its way.")), []
+    agent: Any = create_agent(scripted_chat_model("Order NUMBER is on its way."))
+    ids = []
     for _ in range(2):
         agent.invoke({"messages": "Where is order NUMBER?"}, {"configurable": {"thread_id": "thread NUMBER"}})
         ids.append(str(mlflow.get_last_active_trace_id()))

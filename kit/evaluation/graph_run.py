@@ -114,12 +114,14 @@ class GraphRun:
     def _isolated(self) -> Iterator[dict[str, Any]]:
         given, thread = self.options.context, str(uuid.uuid4())
         self._context = given(own_copy(self.inputs)) if inspect.isroutine(given) else given
-        ours: Any = {"configurable": {"thread_id": thread}, "callbacks": [self._recorder], "metadata": {ROW_MARK: True}}
+        ours: Any = {"configurable": {"thread_id": thread}, "callbacks": [self._recorder]}
         listeners = dspy.settings.callbacks
         if self._conversation or scorers_in_use():
             ours["callbacks"].append(tools := self._tools)
             listeners, self._row.on_tool_result = [*listeners, tools.for_dspy], tools.add
-        config = merge_configs(self.options.config, ours) | {"recursion_limit": self._max_steps}
+        # In LangGraph 1.2.0, a call's metadata replaces the graph's own.
+        marked: Any = {"metadata": {**(self.graph.config or {}).get("metadata", {}), ROW_MARK: True}}
+        config = merge_configs(marked, self.options.config, ours) | {"recursion_limit": self._max_steps}
         if self.options.start:
             own_copy(self.options.start).write_to(saver_of(self.graph, config), thread)
         with (

@@ -42,7 +42,7 @@ class Experiment:
         """
         until, token, seen = None, None, set[str]()
         while True:
-            clauses = [clause for clause in (filter, until is not None and f"timestamp_ms <= {until}") if clause]
+            clauses = [clause for clause in (filter, None if until is None else f"timestamp_ms <= {until}") if clause]
             page = self.client.search_traces(
                 locations=[self.id],
                 filter_string=" AND ".join(clauses) or None,

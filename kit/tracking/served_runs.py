@@ -41,10 +41,22 @@ def served_run(trace: Trace, earlier: Iterable[Trace]) -> ServedRun:
         if command.get("update") or command.get("goto"):
             raise Unusable("were steered by a Command")
         answers[:0] = _answers(command.get("resume"))
-        if (before := next(rest, None)) is None:
+        if (before := next(rest, None)) is None or not _leads_to(previous := _run_in(before), start):
             raise Unusable("have no input, or resume a run whose start is not stored")
-        start = _run_in(before)
+        start = previous
     return replace(run, inputs=start.inputs, state=start.state, answers=answers)
+
+
+def _leads_to(earlier: ServedRun, later: ServedRun) -> bool:
+    """The trace before may be of another run: one can be missing, and a session can hold several threads."""
+
+    def said(run: ServedRun) -> list[Any]:
+        messages = run.state.get("messages")
+        return [m.get("content") for m in messages if isinstance(m, Mapping)] if isinstance(messages, list) else []
+
+    if earlier.outputs is not None and (later.inputs or {}).get("resume") is not None:
+        return False  # It ended, so it asked nothing. A run that stopped at a breakpoint looks ended too.
+    return not (said(earlier) and said(later)) or said(earlier)[-1] in said(later)
 
 
 def _run_in(trace: Trace) -> ServedRun:

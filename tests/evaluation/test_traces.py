@@ -44,7 +44,8 @@ def live(store):
 
 
 def on(thread):
-    return {"configurable": {"thread_id": thread}}
+    # Given no metadata, LangGraph 1.2.0 traces all of an agent's runs under its first thread's id.
+    return {"configurable": {"thread_id": thread}, "metadata": {"app": "shop"}}
 
 
 def person(name):
@@ -231,6 +232,17 @@ def test_a_run_that_was_resumed_after_a_crash(live):
     graph.invoke(None, on("t"))
     thumb(True)
     assert labels() == {"q": "1"}
+
+
+def test_a_resume_is_not_joined_to_another_run_when_its_start_is_missing(live):
+    graph = agent(checkpointer=InMemorySaver(), middleware=[HumanInTheLoopMiddleware({"price": True})])
+    graph.invoke({"messages": "How much?"}, on("t"))
+    with kit.tracking.untraced():
+        graph.invoke({"messages": "The lamp"}, on("t"))
+    graph.invoke(Command(resume={"decisions": [{"type": "approve"}]}), on("t"))
+    thumb(True)
+    with pytest.raises(kit.KitError, match="resume a run whose start is not stored"):
+        kit.examples_from_traces()
 
 
 def test_a_state_with_defaults_and_a_module_with_no_graph(live):

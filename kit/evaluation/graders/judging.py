@@ -128,7 +128,7 @@ class Judge(Grader):
         stored, here = self._stored(examples, label), copy_context()
 
         def passes(run: _Stored | None) -> bool:
-            return bool(run) and here.copy().run(grade, self, run.example, run.prediction).score == 1
+            return run is not None and here.copy().run(grade, self, run.example, run.prediction).score == 1
 
         with halts_as_errors(), ThreadPoolExecutor(workers) as pool:
             judged = list(pool.map(passes, stored))
@@ -204,8 +204,8 @@ class Judge(Grader):
             verdict = self._tuned.invoke(material) if self._tuned else self._verdict(material)
         return Grade(float(verdict["passed"]), feedback=verdict["reason"])
 
-    def _verdict(self, material: Any) -> dict[str, Any]:
-        verdict = self._ask(material)
+    def _verdict(self, state: Any) -> dict[str, Any]:
+        verdict = self._ask(state)
         return {"reason": verdict.get("reason"), "passed": verdict.passed}
 
     def material(self, example: Any, prediction: Any) -> dict[str, str]:

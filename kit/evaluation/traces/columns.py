@@ -49,7 +49,7 @@ def as_written(fields: Mapping[str, Any], inputs: Sequence[str], place: str) -> 
     }
     if kept[THUMB] is not None and thumb_of(kept) is None:
         raise DataError(f"{place} has the thumb {kept[THUMB]!r:.60}. Write up or down, or leave it empty.")
-    kept |= {name: written_value(kept[name]) for name in REPLAYED if isinstance(kept.get(name), str)}
+    kept |= {name: written_value(cell) for name in REPLAYED if isinstance(cell := kept.get(name), str)}
     for name, kind in ((THREAD_STATE, dict), (PAUSE_ANSWERS, list)):
         if not isinstance(kept.get(name, kind()), kind):
             raise DataError(f"{place} has {kept[name]!r:.60} under {name!r}, which is no JSON {kind.__name__}.")
