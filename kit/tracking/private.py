@@ -1,6 +1,7 @@
 """Every name of MLflow's that the kit uses and MLflow's API reference leaves out. Nothing here is patched.
 
 The documented API can neither mask a trace's errors and tags nor store a trace that has already ended.
+Only MLflow's two callback classes are imported where they are used, since they load DSPy and LangChain.
 """
 
 import os
@@ -16,10 +17,11 @@ from mlflow.tracing.config import get_config
 from mlflow.tracing.processor.base_mlflow import BaseMlflowSpanProcessor
 from mlflow.tracing.provider import get_current_otel_span, set_span_in_context
 from mlflow.tracing.trace_manager import InMemoryTraceManager
+from mlflow.tracking.context.registry import resolve_tags
 from mlflow.utils.autologging_utils import AutologgingEventLogger
 from opentelemetry.sdk.trace.export import SpanExporter
 
-__all__ = ["AutologgingEventLogger", "TracingClient", "get_current_otel_span"]
+__all__ = ["AutologgingEventLogger", "TracingClient", "get_current_otel_span", "resolve_tags"]
 
 open_traces = InMemoryTraceManager.get_instance
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
-from mlflow.tracking.context.registry import resolve_tags
+from kit.tracking.private import resolve_tags
 
 _LIBRARIES = ("langgraph-dspy-kit", "dspy", "langgraph", "langchain-core", "mlflow")
 
