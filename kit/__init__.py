@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kit.evaluation.task import Task as Task
     from kit.evaluation.traces.reading import examples_from_traces as examples_from_traces
     from kit.evaluation.traces.splitting import split_examples as split_examples
+    from kit.evaluation.versions import compare_versions as compare_versions
     from kit.models.budget import Budget as Budget
     from kit.models.factory import chat_model as chat_model
     from kit.models.factory import lm as lm
@@ -48,6 +49,7 @@ _HOMES = {
     "check": "kit.evaluation.check",
     "checkpointer": "kit.runtime.checkpoints",
     "compare": "kit.evaluation.comparison",
+    "compare_versions": "kit.evaluation.versions",
     "compile": "kit.optimize.compile",
     "compile_judge": "kit.optimize.judges",
     "evaluate": "kit.evaluation.evaluate",

@@ -27,6 +27,7 @@ COMMANDS = {
     "promote": "register a program, and point an alias at it",
     "rollback": "point an alias back at the program that it had before",
     "traces": "turn production traces into rows, and write them for review",
+    "versions": "compare two programs on their users' thumbs in production",
     "show": "show a graph, its predictors and the exact prompts",
     "run": "run a durable thread",
     "threads": "list, show, answer, fork, replay and prune threads",

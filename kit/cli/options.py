@@ -126,6 +126,10 @@ def add_data(parser: argparse.ArgumentParser) -> None:
 def add_traces(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("production traces")
     group.add_argument("--label", type=names, metavar="COLUMN[=KEY],...", help="default: what the metric reads")
+    add_trace_search(group)
+
+
+def add_trace_search(group: Any) -> None:
     group.add_argument("--filter", metavar="SEARCH", help="an MLflow search, such as \"tags.plan = 'pro'\"")
     group.add_argument("--thumb", metavar="NAME", help="the feedback that is the thumb")
     group.add_argument("--experiment", metavar="NAME", help="default: the active one")
