@@ -60,8 +60,8 @@ def test_the_paths_for_other_hardware_and_long_rows_learn_the_same(changes, chec
     from kit.models.local import lora
 
     def losses():
-        plan = lora.batches([([5, 6, 7 + n] * n, [20 + n, 2]) for n in range(1, 9)], 8, 6, 0)
-        return list(lora.Trainer(checkpoint, plan, tmp_path / "state", rank=4, learning_rate=0.001, seed=0).steps())
+        plan = lora.batches([([5, 6, 7 + n] * n, [20 + n, 2]) for n in range(1, 9)], 8, 12, 0)
+        return list(lora.Trainer(checkpoint, plan, tmp_path / "state", rank=4, learning_rate=0.01, seed=0).steps())
 
     usual = losses()
     for name, value in changes.items():
