@@ -27,7 +27,10 @@ class PromptText(NamedTuple):
     @classmethod
     def of(cls, site: CallSite, tuning: Tuning) -> PromptText:
         instructions = site.full_instructions(tuning)
-        return cls(instructions, "\n".join(_readable(site, tuning)[len(instructions.splitlines()) :]).strip("\n"))
+        demos = "\n".join(_readable(site, tuning)[len(instructions.splitlines()) :]).strip("\n")
+        if site.library == "langchain" and not site.instructions:  # The first line is only for optimizers.
+            instructions = instructions.partition("\n\n")[2]
+        return cls(instructions, demos)
 
     def __str__(self) -> str:
         return "\n\n".join(filter(None, self))

@@ -105,9 +105,11 @@ class TrackedRun:
         if len(self._assessments) >= MOST_WAITING_ASSESSMENTS:
             self._send_assessments()
 
-    def link(self, page: str = "", run_id: str | None = None) -> str:
-        """The address of a page of this run or another, such as "traces", from any other page of MLflow's UI."""
-        return run_link(self.store.experiment_id if self.store else "", run_id or self.id or "", page)
+    def link(self, page: str = "") -> str:
+        """The address of a page of this run, such as "traces", from any other page of MLflow's UI."""
+        link = run_link(self.store.experiment_id if self.store else "", self.id or "", page)
+        # The UI keeps showing the open artifact when only the fragment changes. With a "?", it opens a new tab.
+        return f"?{link}" if page.startswith("artifacts/") else link
 
     def trace_link(self, trace_id: str) -> str:
         return f"#/experiments/{self.store.experiment_id if self.store else ''}/traces?selectedEvaluationId={trace_id}"

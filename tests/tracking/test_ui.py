@@ -32,7 +32,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(project):
-    """The address that `kit ui` prints. It must print no error, whatever the tests look at."""
+    """The address that `kit ui` prints. It must print no error but for the request that one test has it refuse."""
     command = [sys.executable, "-m", "kit", "ui", str(project[0]), "--port", "0", "--json"]
     errors = project[0] / "errors.txt"
     with errors.open("w") as file, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=file, text=True) as process:
@@ -42,7 +42,7 @@ def url(project):
             assert process.wait(timeout=60) == 0
         finally:
             process.kill()
-    assert errors.read_text() == ""
+    assert [line for line in errors.read_text().splitlines() if "invalid Host header: example.com" not in line] == []
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +54,12 @@ def page(url):
     origin, elsewhere = url.partition("/#")[0], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1280, "height": 800}, base_url=origin, reduced_motion="reduce")
-        page.set_default_timeout(90_000)
-        page.route(
+        context = browser.new_context(viewport={"width": 1280, "height": 800}, base_url=origin, reduced_motion="reduce")
+        context.set_default_timeout(90_000)
+        context.route(
             lambda address: not address.startswith(origin), lambda route: (elsewhere.append(route), route.abort())
         )
+        page = context.new_page()
         page.goto("/")
         yield page
     assert elsewhere == []
@@ -136,13 +137,15 @@ def test_every_artifact_is_readable(project, page, kind):
 
 def test_a_changed_row_leads_to_its_trace_with_the_failing_step(project, page):
     page.goto(f"/#/experiments/1/runs/{run_of(project, 'better')}/artifacts/summary.md")
-    page.goto("/" + page.get_by_role("link", name="Rows gained and lost").get_attribute("href"))
-    sees(page, "8 rows gained")
-    page.goto("/" + page.get_by_role("link", name="trace", exact=True).first.get_attribute("href"))
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="Rows gained and lost").click()
+    sees(page := opened.value, "8 rows gained")
+    page.get_by_role("link", name="trace", exact=True).first.click()
     page.get_by_role("dialog").get_by_text("second", exact=True).first.dispatch_event("click")
     sees(page, "This step wrote the output that failed", "label: WORD200", "output: word200")
     page.get_by_text("ScriptedLM.__call__", exact=True).first.dispatch_event("click")
     sees(page, "Your input fields are", "$")
+    page.close()
 
 
 def test_the_search_the_prompts_and_the_rise_are_shown(project, page):
