@@ -78,7 +78,7 @@ def measure(
         if estimate:
             raise Estimated(line(f"`{name}`", cost))
 
-    task = fresh_task(name, seed)
+    task: Any = fresh_task(name, seed)
     splits: dict[str, Any] = {split: limited(task.split(split) or [], limit) for split in SPLITS}
     options = task.options | {"lm": model}
     with dspy.context(lm=task.lm and kit.lm(task.lm)):

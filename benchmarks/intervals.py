@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -82,7 +83,7 @@ def main() -> None:
         (of_differences, textbook),
         (shifted(of_differences), shifted(textbook)),
     )
-    cases = [(f"Score covered: {name.lower()}", scores, SCORES[name], 0) for name in SHOWN_SCORES]
+    cases: list[Any] = [(f"Score covered: {name.lower()}", scores, SCORES[name], 0) for name in SHOWN_SCORES]
     cases += [(f"Difference covered: {name.lower()}", differences, DIFFERENCES[name], 0) for name in SHOWN_GAINS]
     cases += [(f'Called "better": {name.lower()}', differences, DIFFERENCES[name], 1) for name in SHOWN_TIES]
     cases += [(f'Called "as good": {name.lower()}', as_good, case, 1) for name, case in LOSSES.items()]

@@ -34,7 +34,8 @@ def request(rng: random.Random) -> tuple[str, dict[str, Any]]:
 
 def demo(wanted: dict[str, Any], layout: str, turn: int) -> dict[str, str]:
     """One turn of a right run, under the predictor's field names. It can teach a model that never passes."""
-    [(name, value)], typed = wanted.items(), isinstance(*wanted.values(), str)
+    [(name, value)] = wanted.items()
+    typed = isinstance(value, str)
     first = ("type", name, value) if typed else ("click", name, "")
     action, element, text = [first, ("click", "Save", ""), (DONE, "Save", "")][turn]
     steps = [f"typed {value} into {name}" if typed else f"clicked {name}", "clicked Save"][:turn]

@@ -90,7 +90,7 @@ class Study:
         return Tested(program, _scored(program, TEST[: self.rows]))
 
 
-def _compile(optimizer: Any, train: Any = TRAIN, val: Any = None, **shape: int) -> kit.GraphProgram:
+def _compile(optimizer: Any, train: Any = TRAIN, val: Any = None, **shape: Any) -> kit.GraphProgram:
     # The lessons score the programs themselves. One test row spares `compile` scoring them on part of `train`.
     with quietly():
         graph = build(find, **shape)

@@ -36,11 +36,11 @@ class _MiniPrompt(Prompt):
         return re.findall(r"^- (\w+) ", self.messages[0]["content"].partition("You write:")[2], re.MULTILINE)
 
     @property
-    def inputs(self) -> dict[str, Any]:  # type: ignore[override]
+    def inputs(self) -> dict[str, Any]:
         return from_tags(self.messages[-1]["content"])
 
     @property
-    def demos(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def demos(self) -> list[dict[str, Any]]:
         return [
             from_tags(user["content"] + said["content"]) for user, said in batched(self.messages[1:-1], 2, strict=True)
         ]

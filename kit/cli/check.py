@@ -1,6 +1,7 @@
 """`kit check`"""
 
 import argparse
+from typing import Any
 
 from kit.cli import options, output
 
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trials", type=options.count, default=1, metavar="K", help="run each row K times")
     parser.add_argument("--summary", metavar="FILE.md", help="also write the result as Markdown, for a pull request")
     group = parser.add_argument_group("what fails the check, besides drift")
-    number = {"type": options.amount, "metavar": "N"}
+    number: dict[str, Any] = {"type": options.amount, "metavar": "N"}
     group.add_argument("--tolerance", help="the largest drop in score, from 0 to 1 (default: 0.03)", **number)
     group.add_argument("--baseline", metavar="RUN", help="a saved report or a run, in place of the recorded score")
     group.add_argument("--min-score", help="the lowest score, from 0 to 1", **number)

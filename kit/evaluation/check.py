@@ -52,7 +52,7 @@ class CheckResult:
         return self.passed
 
     def to_dict(self) -> dict[str, Any]:
-        parts = {"report": self.report and self.report.to_dict()}
+        parts: dict[str, Any] = {"report": self.report and self.report.to_dict()}
         parts["comparison"] = self.comparison and self.comparison.to_dict()
         findings = [finding._asdict() for finding in self.findings]
         return {"passed": self.passed, "findings": findings, "notes": self.notes} | parts
@@ -170,7 +170,7 @@ def _scores(
 
 
 def _costs(report: Report, limits: Mapping[str, float | None], budget: Budget | None) -> Iterator[Finding]:
-    capped = [(unit, "a row", report.per_row[unit], limit) for unit, limit in limits.items()]
+    capped: list[Any] = [(unit, "a row", report.per_row[unit], limit) for unit, limit in limits.items()]
     for unit in ("calls", "tokens", "dollars") if budget else ():
         capped.append((unit, "in all", getattr(report.usage.total, unit), getattr(budget, unit)))
     capped = [each for each in capped if each[-1] is not None]

@@ -36,7 +36,7 @@ def run_traced(program: dspy.Module, inputs: dict[str, Any], label: str, awaited
         outcome = run_row(program, inputs, awaited=awaited)
         if trace.id:
             row = Row(0, dspy.Example(inputs).with_inputs(*inputs), prediction=outcome.prediction)
-            row.error = outcome.error and describe(outcome.error)
+            row.error = describe(outcome.error) if outcome.error else None
             log_row(trace, row, "", scored=False)
     outcome.trace_id = trace.id
     return outcome

@@ -44,7 +44,7 @@ def log_model(
 
     source = Path(path).resolve()
     load_tuned(defined_in(source, variable), program, lm if hasattr(lm, "kwargs") else None)
-    weights = weights_of(SavedProgram.read(program), program)
+    weights = weights_of(SavedProgram.read(Path(program)), program)
     files = project_files(source)
     for file in files.values():
         refuse_secrets(file)

@@ -34,7 +34,7 @@ def read_program(source: str) -> Stored:
         with registry(source) as client:
             version = find_version(client, **parts.groupdict())
             name = f"models:/{version.name}/{version.version}"
-            return Stored(_download(client, version.source, name), name, version)
+            return Stored(_download(client, str(version.source), name), name, version)
     if source.startswith("models:/"):
         with registry(source) as client:
             return Stored(_download(client, source, source), source)

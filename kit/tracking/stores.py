@@ -169,7 +169,7 @@ def open_experiment(client: MlflowClient, name: str) -> Experiment:
     if client.tracking_uri.startswith("databricks") and not name.startswith("/"):  # There, a name is a path.
         name = f"/Shared/{name}"
     folder = folder_of(client.tracking_uri)
-    artifacts = folder and (folder / uuid.uuid4().hex[:8]).as_uri()
+    artifacts = (folder / uuid.uuid4().hex[:8]).as_uri() if folder else None
     if not (experiment := client.get_experiment_by_name(name)):
         try:
             return client.get_experiment(client.create_experiment(name, artifacts))

@@ -55,7 +55,8 @@ def random_node(rng, store, chat, depth):
         return {"log": [chat.invoke(state["word"]).text for _ in range(3)]}
 
     def batches(state):
-        return {"log": [each.reply for each in predictor.batch([{"word": w} for w in "xy"], disable_progress_bar=True)]}
+        items = [dspy.Example(word=word).with_inputs("word") for word in "xy"]
+        return {"log": [each.reply for each in predictor.batch(items, disable_progress_bar=True)]}
 
     def edits_its_input(state):
         state["cart"].items.append(key), state["tags"].add(key)

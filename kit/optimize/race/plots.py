@@ -45,7 +45,9 @@ def draw_costs(entries: Entries, figure: Figure) -> None:
     axes = figure.subplots()
     for entry, cost, name in zip(entries, costs, names, strict=True):
         won = entry.dropped is None
-        style = {"marker": "*", "s": 260, "zorder": 2} if won else {"s": 40, "zorder": 3, "edgecolors": "white"}
+        style: dict[str, Any] = (
+            {"marker": "*", "s": 260, "zorder": 2} if won else {"s": 40, "zorder": 3, "edgecolors": "white"}
+        )
         axes.scatter(cost, entry.estimate, color=_color(entry, entries), label=name, **style)
     dearest = max(costs, default=0) or 1
     for (cost, score), near in _clusters(entries, costs, dearest).items():
