@@ -245,7 +245,7 @@ def test_each_row_has_one_trace_under_the_callers_run(fleet_of, tmp_path):
     for report, has_steps in zip(reports, (True, False), strict=True):
         traces = mlflow.search_traces(run_id=report.run_id, return_type="list")
         assert sorted(trace.info.trace_id for trace in traces) == sorted(row.trace_id for row in report.rows)
-        assert all(trace.info.assessments[0].name == "score" for trace in traces)
+        assert all(trace.search_assessments("score") for trace in traces)
         assert {"first" in [span.name for span in trace.data.spans] for trace in traces} == {has_steps}
     assert (reports[0].usage.calls, reports[1].usage.calls) == (6, 0)
 
