@@ -83,7 +83,9 @@ def main() -> None:
         (of_differences, textbook),
         (shifted(of_differences), shifted(textbook)),
     )
-    cases: list[Any] = [(f"Score covered: {name.lower()}", scores, SCORES[name], 0) for name in SHOWN_SCORES]
+    cases: list[tuple[str, Any, Any, int]] = [
+        (f"Score covered: {name.lower()}", scores, SCORES[name], 0) for name in SHOWN_SCORES
+    ]
     cases += [(f"Difference covered: {name.lower()}", differences, DIFFERENCES[name], 0) for name in SHOWN_GAINS]
     cases += [(f'Called "better": {name.lower()}', differences, DIFFERENCES[name], 1) for name in SHOWN_TIES]
     cases += [(f'Called "as good": {name.lower()}', as_good, case, 1) for name, case in LOSSES.items()]
@@ -94,8 +96,8 @@ def main() -> None:
         + "| --- " * (len(SIZES) + 1)
         + "|"
     )
-    for name, ways, case, column in cases:
-        pairs = [[simulate(way, *case, rows)[column] for way in ways] for rows in SIZES]
+    for name, ways, (truth, draw), column in cases:
+        pairs = [[simulate(way, truth, draw, rows)[column] for way in ways] for rows in SIZES]
         print(f"| {name} | " + " | ".join(f"{100 * ours:.1f} ({100 * usual:.1f})" for ours, usual in pairs) + " |")
 
 

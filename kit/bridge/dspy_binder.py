@@ -15,7 +15,7 @@ from kit import context
 from kit.bridge.binding import ActiveBinding, active_binding
 from kit.bridge.sites import CallSite, ObservedCall, Signature, instructions_of, same_text
 from kit.bridge.tuning import Demo, Tuning
-from kit.private.dspy import predictors as hooks
+from kit.private import predictors as hooks
 from kit.private.patching import Blocking, Plan
 
 _CALLING_LINE = re.compile(r"[\w<>]+\+\d")  # As a holder, it says that nothing lasting holds the predictor.

@@ -18,14 +18,15 @@ from langgraph.pregel import Pregel
 from kit.bridge import dspy_binder, langchain_binder
 from kit.bridge.binding import Binding, follow_graphs_on_own_threads
 from kit.bridge.catalog import Catalog, FrozenCatalog, ProgramMismatch
+from kit.bridge.chat_site import is_row
 from kit.bridge.saved import SavedProgram, SavedSite
 from kit.bridge.sites import CallSite, instructions_of, name_sites
 from kit.bridge.tuned import Tuned, tune, untune
 from kit.bridge.tuning import ModelChoice, Tuning, plain_settings, without_personal_data
 from kit.errors import KitError
 from kit.files import write_atomically
-from kit.private.dspy.predictors import mark_uncompiled
 from kit.private.langgraph.graphs import function_of, walk_nodes
+from kit.private.predictors import mark_uncompiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -319,7 +320,7 @@ def tuning_of(site: CallSite, stand_in: dspy.Predict, keep_personal_data: bool) 
     wording, demos = site.tuned_parts(instructions_of(stand_in.signature)), None
     given = stand_in.demos
     if getattr(stand_in, "labelled_demo", None) is _no_labelled_demo:
-        given = [demo for demo in given if demo in site.own_demos or not langchain_binder.is_row(demo)]
+        given = [demo for demo in given if demo in site.own_demos or not is_row(demo)]
     if len(given) != len(site.own_demos) or not all(map(_same_demo, given, site.own_demos, strict=True)):
         demos = [demo for demo in map(site.demo, given) if demo]
         demos = demos if demos or site.own_demos else None

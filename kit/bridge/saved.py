@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, field_validator, model_validator
 
+from kit.bridge.chat_site import ChatSite
 from kit.bridge.dspy_binder import PredictorSite
-from kit.bridge.langchain_binder import ChatSite
 from kit.bridge.sites import CallSite
 from kit.bridge.tuning import Tuning
 from kit.files import read_versioned

@@ -7,7 +7,7 @@ from typing import Any
 import dspy
 
 from kit import context
-from kit.bridge.langchain_binder import ChatSite
+from kit.bridge.chat_site import ChatSite
 from kit.bridge.outcome import Outcome
 from kit.bridge.program import Program
 from kit.errors import KitError

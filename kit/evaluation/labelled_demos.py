@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import dspy
 
+from kit.bridge.chat_site import ChatSite
 from kit.bridge.chat_template import texts_in
-from kit.bridge.langchain_binder import ChatSite
 from kit.bridge.outcome import Outcome
 from kit.bridge.tuning import Demo
 from kit.evaluation import graders

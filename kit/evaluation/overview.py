@@ -7,8 +7,8 @@ from typing import Any
 import dspy
 
 from kit.bridge.chat_demos import Addition
+from kit.bridge.chat_site import ChatSite
 from kit.bridge.graph_builder import in_words
-from kit.bridge.langchain_binder import ChatSite
 from kit.bridge.sites import CallSite
 from kit.bridge.tuning import Tuning
 from kit.evaluation.evaluate import evaluate

@@ -13,7 +13,7 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from kit import context
 from kit.bridge.catalog import Catalog
-from kit.bridge.langchain_binder import ChatCall
+from kit.bridge.chat_site import ChatCall
 from kit.bridge.outcome import Outcome, PredictorCall, Step
 from kit.bridge.sites import CallSite
 from kit.context import ToolCall

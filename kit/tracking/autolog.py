@@ -21,7 +21,7 @@ from opentelemetry.trace import INVALID_SPAN
 from kit import context
 from kit.models.meter import observe
 from kit.models.usage import Call
-from kit.private.dspy.predictors import wrap_batches
+from kit.private.predictors import wrap_batches
 from kit.tracking import private
 from kit.tracking.dspy_spans import DspySpans, request_of
 from kit.tracking.exporter import Exporter

@@ -6,8 +6,8 @@ import dspy
 from dspy.utils.parallelizer import ParallelExecutor
 from langgraph.pregel import Pregel
 
-from kit.private.dspy.predictors import mark_uncompiled
 from kit.private.langgraph.graphs import custom_stream_writer, function_of, state_keys
+from kit.private.predictors import mark_uncompiled
 from tests.shapes import chain
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kit.bridge.tuning import Demo, Pool
-from kit.private.dspy.predictors import serialize_for_json
+from kit.private.predictors import serialize_for_json
 from kit.values import digest
 
 SHORTEST_AFFIX = 30  # Characters of an instruction that shares a line with a value.

@@ -11,7 +11,7 @@ from dspy import lm15
 from pydantic import TypeAdapter
 
 from kit import progress
-from kit.bridge.langchain_binder import ChatSite
+from kit.bridge.chat_site import ChatSite
 from kit.bridge.tuning import without_personal_data
 from kit.evaluation.labelled_demos import targets_of
 from kit.evaluation.metric import Metric

@@ -8,7 +8,7 @@ from dspy import lm15
 from dspy.utils.callback import BaseCallback
 
 from kit import context, tracking
-from kit.bridge.langchain_binder import ChatCall
+from kit.bridge.chat_site import ChatCall
 from kit.bridge.tuning import Tuning
 from kit.errors import Halt, KitError
 from kit.models.replacing import request_to

@@ -15,7 +15,7 @@ import dspy
 import numpy as np
 
 from kit import progress
-from kit.bridge.langchain_binder import ChatSite
+from kit.bridge.chat_site import ChatSite
 from kit.bridge.nearest import texts
 from kit.bridge.nearest.index import Embedder, Index, packed, unit
 from kit.bridge.program import Program, source_text
