@@ -38,3 +38,7 @@ def test_the_real_benchmark_counts_each_call_once_however_often_it_is_resumed(tm
     next(tmp_path.rglob("race.json")).unlink()
     race_real.main(["parity.py", "--sides", "race"])
     assert capsys.readouterr().out == first
+
+    race_real.main(["parity.py", "--sides", "knn", "nearest-label", "--test", "4"])
+    rows = {line.split(" | ")[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert rows["| nearest-label"].endswith("| 0 |") and not rows["| knn"].endswith("| 0 |")
