@@ -120,7 +120,11 @@ class GraphRun:
             ours["callbacks"].append(tools := self._tools)
             listeners, self._row.on_tool_result = [*listeners, tools.for_dspy], tools.add
         # In LangGraph 1.2.0, a call's metadata replaces the graph's own.
-        marked: Any = {"metadata": {**(self.graph.config or {}).get("metadata", {}), ROW_MARK: True}}
+        own = self.graph.config or {}  # Early releases of LangGraph 1.2 let a run's config replace these parts whole.
+        marked: Any = {
+            "metadata": {**own.get("metadata", {}), ROW_MARK: True},
+            "configurable": own.get("configurable", {}),
+        }
         config = merge_configs(marked, self.options.config, ours) | {"recursion_limit": self._max_steps}
         if self.options.start:
             own_copy(self.options.start).write_to(saver_of(self.graph, config), thread)

@@ -123,7 +123,7 @@ def in_a_fan_out():
 
 
 def in_a_batch():
-    return chain(("n", lambda state: {"answer": GLOBAL.batch([{"question": "a"}, {"question": "b"}])[0].answer}))
+    return chain(("n", lambda state: {"answer": GLOBAL.batch(rows(2))[0].answer}))
 
 
 def with_pydantic_state():
@@ -204,7 +204,7 @@ def two_gathered():
 
 def two_batches():
     one, other = dspy.Predict(QA), dspy.Predict(QA)
-    return chain(("n", lambda state: one.batch([{"question": "a"}]) and other.batch([{"question": "b"}]) and {}))
+    return chain(("n", lambda state: one.batch(rows(1)) and other.batch(rows(1, 1)) and {}))
 
 
 TIES = [

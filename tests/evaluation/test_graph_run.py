@@ -136,7 +136,8 @@ def test_the_order_of_parallel_calls_does_not_depend_on_timing(lm):
             return QA(question=question)
 
     def branch(state):
-        Slow().batch([{"question": f"{state['question']}.{n}"} for n in range(2)], disable_progress_bar=True)
+        items = [dspy.Example(question=f"{state['question']}.{n}").with_inputs("question") for n in range(2)]
+        Slow().batch(items, disable_progress_bar=True)
 
     builder = StateGraph(Fan).add_node("n", chain(branch))
     builder.add_conditional_edges(START, lambda state: [Send("n", {"question": str(n)}) for n in range(12)])
