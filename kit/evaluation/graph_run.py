@@ -119,7 +119,6 @@ class GraphRun:
         if self._conversation or scorers_in_use():
             ours["callbacks"].append(tools := self._tools)
             listeners, self._row.on_tool_result = [*listeners, tools.for_dspy], tools.add
-        # In LangGraph 1.2.0, a call's metadata replaces the graph's own.
         own = self.graph.config or {}  # Early releases of LangGraph 1.2 let a run's config replace these parts whole.
         marked: Any = {
             "metadata": {**own.get("metadata", {}), ROW_MARK: True},
