@@ -20,7 +20,7 @@ from langgraph.types import CachePolicy, RetryPolicy, Send, interrupt
 import kit
 from kit.bridge.outcome import outcome_of
 from kit.testing import scripted_lm
-from tests.shapes import State, chain, exact, rows, two_steps
+from tests.shapes import ReAct, State, chain, exact, rows, two_steps
 
 QA = dspy.Predict("question -> answer")
 
@@ -156,7 +156,7 @@ def test_react_turns_do_not_hold_their_own_future():
         {"tool_calls": [{"name": "lookup", "args": {"word": "w"}}]},
         {"tool_calls": [{"name": "submit", "args": {"answer": "W"}}]},
     ]
-    graph = chain(("n", kit.node(dspy.ReAct("question -> answer", [lookup]))))
+    graph = chain(("n", kit.node(ReAct("question -> answer", [lookup]))))
     with dspy.context(lm=(model := scripted_lm(turns))):
         program = kit.GraphProgram(graph, real_tools=["lookup"]).discover(rows(1))
         assert [len(turn["history"].messages) for turn in traced(program, question="q")] == [0, 1]

@@ -114,7 +114,9 @@ class Counting(SimpleChatModel):
     style: Style
     calls: int = 0
 
-    _llm_type = "counting"
+    @property
+    def _llm_type(self):
+        return "counting"
 
     def _call(self, *args, **kwargs):
         self.calls += 1

@@ -70,7 +70,7 @@ def reply(prompt):
     name, args = ("submit", {"answer": done[-1]}) if done else ("shout", {"text": "word1"})
     return {"tool_calls": [{"name": name, "args": args}]}
 
-graph = chain(("act", kit.node(dspy.ReAct("question -> answer", tools=[shout]))))
+graph = chain(("act", kit.node(ReAct("question -> answer", tools=[shout]))))
 task = kit.Task(
     graph=graph, metric=lambda e, p: True, train=rows(2), test=rows(1, 200), lm=scripted_lm(reply), real_tools=["shout"]
 )

@@ -5,7 +5,6 @@ import json
 import operator
 from typing import Annotated, TypedDict
 
-import dspy
 import pytest
 from langchain.agents import create_agent
 from langchain_core.language_models.chat_models import BaseChatModel
@@ -18,8 +17,7 @@ from langgraph.types import Command
 import kit
 from kit.runtime.tools import arun_tools, run_tools
 from kit.testing import scripted_lm
-
-ReAct = dspy.ReActV2 if dspy.__version__.startswith("3.4") else dspy.ReAct
+from tests.shapes import ReAct
 
 
 class State(TypedDict, total=False):
