@@ -1,12 +1,9 @@
 """Writing files whole or not at all, and reading text and the kit's own formats."""
 
-import logging
 import os
-import re
 import shutil
 import tempfile
 import uuid
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,8 +14,6 @@ if TYPE_CHECKING:
 
 
 MAX_STORED_BYTES = 256 * 2**20
-_CODE_PAGES = (*(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))), "gb18030", "big5", "mac_roman")
-_NOISE = 0.003  # What chardet gives a reading that it knows nothing about.
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
@@ -57,45 +52,11 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     import chardet
 
     raw = path.read_bytes()
-    if not encoding:
-        encoding = chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"] or "utf-8"
-        _check_guess(path, raw, encoding)
+    encoding = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"] or "utf-8"
     try:
         return raw.decode(encoding), encoding
     except (UnicodeError, LookupError) as error:
         raise KitError(f"Cannot read {path} as {encoding} text: {error}. Save it as UTF-8.") from error
-
-
-def _check_guess(path: Path, raw: bytes, guess: str) -> None:
-    """A file that is mostly English passes for Western, whatever its other words are. So those are judged alone.
-
-    One word can fit several code pages, so even a guess that stands is reported.
-    """
-    import chardet
-
-    if raw.isascii() or guess.lower().startswith("utf"):
-        return
-    words = [word for word in re.findall(rb'[^\s,;"]+', raw) if not word.isascii()]
-    sample = b" ".join(words[:10_000])
-    found = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=[guess, *_CODE_PAGES], prefer_superset=True
-    )
-    readings = [(each["confidence"], name) for each in found if (name := each["encoding"])]
-    ours = sample.decode(guess, "replace")
-    own = max((sure for sure, name in readings if sample.decode(name, "replace") == ours), default=0)
-    sure, other = max(readings, default=(0, guess))
-    word = next((w for w in words if w.decode(guess, "replace") != w.decode(other, "replace")), words[0])
-    line = raw.count(b"\n", 0, raw.index(word)) + 1
-    said, rival = (f"{word.decode(name, 'replace')!r:.60} ({name})" for name in (guess, other))
-    mend = "save it as UTF-8, or name its encoding with `encoding=`."
-    if sure > 2 * own + _NOISE:
-        raise KitError(f"{path} is not UTF-8, and line {line} could say {rival} or {said}. To settle it, {mend}")
-    _warn_once(f"{path} is not UTF-8, and line {line} was read as {said}. If that is wrong, {mend}")
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning("%s", message)
 
 
 def read_versioned[Model: BaseModel](

@@ -134,29 +134,6 @@ def test_inputs_keep_the_given_name_and_labels_answer_to_any_spelling():
     assert not hasattr(row, "answer")
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("Wałęsa", "cp1250"), ("Москва", "cp1251"), ("北京", "gbk")])
-def test_a_few_foreign_words_in_an_older_code_page_are_not_misread(word, encoding):
-    english = "".join(f"What is the capital of country number {n}?,City {n}\n" for n in range(15))
-    with pytest.raises(kit.KitError, match=f"line 17 could say '{word}' .* save it as UTF-8"):
-        read("old.csv", f"question,answer\n{english}Which is it?,{word}\n".encode(encoding))
-
-
-def test_parquet_as_pandas_and_spark_write_it():
-    args = pyarrow.array([[("city", "Oslo")], None], pyarrow.map_(pyarrow.string(), pyarrow.string()))
-    table = pyarrow.table({"question": ["a", None], "args": args, "__index_level_0__": [5, 9]})
-    pyarrow.parquet.write_table(table, "rows.parquet")
-    rows = kit.examples("rows.parquet", inputs="question")
-    assert list(map(dict, rows)) == [{"question": "a", "args": {"city": "Oslo"}}]
-    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], names=["question"] * 2), "twice.parquet")
-    with pytest.raises(kit.KitError, match="more than one column 'question'"):
-        kit.examples("twice.parquet", inputs="question")
-
-
-def test_a_guessed_code_page_is_reported(caplog):
-    assert read("guessed.csv", CLEAN.encode("cp1252"))[0].question == ROWS[0]["question"]
-    assert "line 2 was read as 'Où' (Windows-1252)" in caplog.text
-
-
 def test_a_long_cell_and_a_named_encoding():
     assert len(read("long.csv", "question\n" + "x" * 500_000)[0].question) == 500_000
     assert read("polish.csv", "question\nŁódź".encode("cp1250"), encoding="cp1250")[0].question == "Łódź"

@@ -9,6 +9,7 @@ from evals.lessons.findings import Finding, findings
 from evals.lessons.simulated import Reader
 from evals.lessons.study import ROWS, Study, find
 from graphs.multihop import build
+from kit.private.dspy.providers import IS_3_4
 from kit.testing import scripted_lm
 from programs.multihop import Answer
 
@@ -80,6 +81,7 @@ def test_an_unreadable_reply_scores_zero_and_any_other_error_ends_the_study():
         _ = Study(rows=6).untuned
 
 
+@pytest.mark.skipif(IS_3_4, reason="DSPy 3.4 picks other demos, and the published figures are from 3.5.")
 def test_at_the_defaults_every_simulated_effect_is_seen():
     with dspy.context(lm=scripted_lm(Reader(), record=False)):
         assert [each.verdict for each in findings(Study())] == ["seen"] * 10

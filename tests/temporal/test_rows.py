@@ -217,7 +217,8 @@ ask = dspy.Predict("question -> answer")
 def node(state):
     extra = {"word0": os.environ["SEARCH_API_KEY"], "word1": random.Random(0).randbytes(2_200_000).hex()}
     return {"answer": ask(question=state["question"]).answer, "topic": extra.get(state["question"], "")}
-task = kit.Task(graph=chain(node), metric=lambda e, p: False, test=rows(3), lm=learner_lm(api_token="also-a-secret"))
+lm = learner_lm(metadata={"api_token": "also-a-secret"})
+task = kit.Task(graph=chain(node), metric=lambda e, p: False, test=rows(3), lm=lm)
 """)
     program = kit.GraphProgram(task.graph).discover(task.test[2:])
     demo = random.Random(1).randbytes(600_000).hex()
