@@ -8,8 +8,6 @@ from langgraph.graph import START, StateGraph
 
 from kit.testing import scripted_lm
 
-ReAct = dspy.ReActV2 if dspy.__version__.startswith("3.4") else dspy.ReAct
-
 
 class State(TypedDict, total=False):
     question: str

@@ -19,8 +19,9 @@ from langgraph.types import CachePolicy, RetryPolicy, Send, interrupt
 
 import kit
 from kit.bridge.outcome import outcome_of
+from kit.private.dspy.providers import IS_3_4
 from kit.testing import scripted_lm
-from tests.shapes import ReAct, State, chain, exact, rows, two_steps
+from tests.shapes import State, chain, exact, rows, two_steps
 
 QA = dspy.Predict("question -> answer")
 
@@ -147,6 +148,7 @@ def test_the_order_of_parallel_calls_does_not_depend_on_timing(lm):
         assert traced(program, question="q") == [{"question": f"{n}.{m}"} for n in range(12) for m in range(2)]
 
 
+@pytest.mark.skipif(IS_3_4, reason="DSPy 3.4's bootstrap pickles the calls of a loop, and fails on tools.")
 def test_react_turns_do_not_hold_their_own_future():
     def lookup(word: str) -> str:
         """Look a word up."""
@@ -156,7 +158,7 @@ def test_react_turns_do_not_hold_their_own_future():
         {"tool_calls": [{"name": "lookup", "args": {"word": "w"}}]},
         {"tool_calls": [{"name": "submit", "args": {"answer": "W"}}]},
     ]
-    graph = chain(("n", kit.node(ReAct("question -> answer", [lookup]))))
+    graph = chain(("n", kit.node(dspy.ReAct("question -> answer", [lookup]))))
     with dspy.context(lm=(model := scripted_lm(turns))):
         program = kit.GraphProgram(graph, real_tools=["lookup"]).discover(rows(1))
         assert [len(turn["history"].messages) for turn in traced(program, question="q")] == [0, 1]

@@ -10,6 +10,7 @@ import kit
 import kit.tracking
 from kit.bridge.outcome import outcome_of
 from kit.models.retries import ModelRefused
+from kit.private.dspy.providers import IS_3_4
 from kit.temporal import Fleet
 from kit.temporal.payloads import unpack
 from kit.testing import scripted_lm
@@ -70,7 +71,7 @@ def reply(prompt):
     name, args = ("submit", {"answer": done[-1]}) if done else ("shout", {"text": "word1"})
     return {"tool_calls": [{"name": name, "args": args}]}
 
-graph = chain(("act", kit.node(ReAct("question -> answer", tools=[shout]))))
+graph = chain(("act", kit.node(dspy.ReAct("question -> answer", tools=[shout]))))
 task = kit.Task(
     graph=graph, metric=lambda e, p: True, train=rows(2), test=rows(1, 200), lm=scripted_lm(reply), real_tools=["shout"]
 )
@@ -123,7 +124,13 @@ def test_a_saved_program_is_the_one_that_runs(fleet_of):
 
 @pytest.mark.parametrize(
     ("source", "optimizer"),
-    [(BRANCHES, "race"), (SHOUT, "bootstrap"), (AGENT, "bootstrap")],
+    [
+        (BRANCHES, "race"),
+        (SHOUT, "bootstrap"),
+        pytest.param(
+            AGENT, "bootstrap", marks=pytest.mark.skipif(IS_3_4, reason="DSPy 3.4's bootstrap pickles a loop's calls.")
+        ),
+    ],
     ids=["race", "stock", "agent"],
 )
 def test_a_seeded_compile_gives_the_local_program(fleet_of, source, optimizer):

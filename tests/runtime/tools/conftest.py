@@ -17,7 +17,8 @@ from langgraph.types import Command
 import kit
 from kit.runtime.tools import arun_tools, run_tools
 from kit.testing import scripted_lm
-from tests.shapes import ReAct
+
+ReAct = dspy.ReActV2 if dspy.__version__.startswith("3.4") else dspy.ReAct
 
 
 class State(TypedDict, total=False):
