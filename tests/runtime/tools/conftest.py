@@ -5,6 +5,7 @@ import json
 import operator
 from typing import Annotated, TypedDict
 
+import dspy
 import pytest
 from langchain.agents import create_agent
 from langchain_core.language_models.chat_models import BaseChatModel
