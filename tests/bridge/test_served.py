@@ -36,7 +36,7 @@ def test_every_kind_of_value_sends_the_same_request_in_memory_and_in_a_new_proce
         with dspy.context(lm=(model := scripted_lm({"answer": "ok"})), adapter=adapter, warn_on_type_mismatch=False):
             with suppress(kit.KitError):  # DSPy itself cannot format some lists under `str`.
                 program.discover(rows(1), workers=1)
-            if not model.prompts:
+            if not model.prompts or " object at 0x" in model.prompts[0].text:  # An address makes no demo.
                 continue
             program = dspy.BootstrapFewShot(max_labeled_demos=0, max_errors=99).compile(program, trainset=rows(1))
         with suppress(TypeError, AttributeError):
