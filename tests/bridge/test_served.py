@@ -36,16 +36,22 @@ def test_every_kind_of_value_sends_the_same_request_in_memory_and_in_a_new_proce
         with dspy.context(lm=(model := scripted_lm({"answer": "ok"})), adapter=adapter, warn_on_type_mismatch=False):
             with suppress(kit.KitError):  # DSPy itself cannot format some lists under `str`.
                 program.discover(rows(1), workers=1)
-            if not model.prompts or " object at 0x" in model.prompts[0].text:  # An address makes no demo.
+            if not model.prompts or has_address(model.prompts[0].text):
                 continue
             program = dspy.BootstrapFewShot(max_labeled_demos=0, max_errors=99).compile(program, trainset=rows(1))
         with suppress(TypeError, AttributeError):
-            tested[str(seed)] = sent = kinds.request(lambda program=program: program(question="new"), adapter)
+            sent = kinds.request(lambda program=program: program(question="new"), adapter)
+            tested |= {} if has_address(sent) else {str(seed): sent}
             program.save(f"{seed}.json")
             # The demo is what the call really sent, less the reminder of the format.
             assert words(model.prompts[0].messages[-1]).startswith(words(sent[1])), seed
     assert len(tested) > 100 and all(len(messages) == 4 for messages in tested.values())
     assert json.loads(in_a_new_process("-m", "tests.bridge.kinds", *tested)) == tested
+
+
+def has_address(sent):
+    """DSPy 3.4 sends some objects as their address, which makes no demo and differs in each process."""
+    return " object at 0x" in str(sent)
 
 
 def words(message):

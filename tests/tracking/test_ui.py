@@ -13,11 +13,14 @@ from pathlib import Path
 
 import mlflow
 import pytest
+from packaging.version import Version
 
 from kit import tracking
 from kit.errors import KitError
 from kit.tracking.ui import find_store, first_page, serve
 from tests.tracking import compiles
+
+newest_ui = pytest.mark.skipif(Version(mlflow.__version__) < Version("3.19"), reason="An older UI has other pages.")
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +138,7 @@ def test_every_artifact_is_readable(project, page, kind):
             page.wait_for_function("() => [...document.images].some(image => image.naturalWidth > 500)", polling=300)
 
 
+@newest_ui
 def test_a_changed_row_leads_to_its_trace_with_the_failing_step(project, page):
     page.goto(f"/#/experiments/1/runs/{run_of(project, 'better')}/artifacts/summary.md")
     with page.context.expect_page() as opened:
@@ -148,6 +152,7 @@ def test_a_changed_row_leads_to_its_trace_with_the_failing_step(project, page):
     page.close()
 
 
+@newest_ui
 def test_the_search_the_prompts_and_the_rise_are_shown(project, page):
     page.goto(f"/#/experiments/1/runs/{run_of(project, 'better')}/traces")
     assert "Session" not in sees(page, "candidate", "passed", "score", "demos from", "WORD10").replace("Sessions", "")
