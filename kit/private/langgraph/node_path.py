@@ -37,7 +37,7 @@ def namespace_in(metadata: Mapping[str, Any] | None) -> str:
 
 def keep_caller(metadata: dict[str, Any]) -> None:
     """A graph that a node runs on a thread of its own starts its namespaces afresh. Put the node's before them."""
-    if caller := namespace_in(metadata):
+    if caller := namespace_in(metadata) or current_namespace():  # Early in 1.2, a graph's metadata hides the node's.
         metadata[_CALLER] = f"{caller}|:{next(_calls)}|"
 
 
