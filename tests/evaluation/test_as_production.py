@@ -324,3 +324,19 @@ def test_under_lm_a_teacher_still_teaches(optimizer):
         two_steps(), exact, train=rows(12), test=rows(2, 20), lm=student, teacher_lm=teacher, optimizer=optimizer
     )
     assert list(result.after.usage.by_model) == ["student"] and result.usage.by_model["teacher"].calls
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_node_that_edits_and_reads_another_graphs_thread_leaves_the_real_one_alone(awaited):
+    saver, thread = kit.checkpointer("threads.db"), {"configurable": {"thread_id": "helper"}}
+    helper = chain(("echo", lambda state: {"topic": state["question"]}), checkpointer=saver)
+
+    def consult(state):
+        helper.invoke(state, thread)
+        edit = {"answer": state["question"].upper()}
+        asyncio.run(helper.aupdate_state(thread, edit)) if awaited else helper.update_state(thread, edit)
+        assert len(list(helper.get_state_history(thread))) == 4
+        return (asyncio.run(helper.aget_state(thread)) if awaited else helper.get_state(thread)).values
+
+    assert kit.evaluate(chain(consult), exact, rows(2)).score == 1
+    assert not list(saver.list(None))

@@ -1,11 +1,13 @@
 """Looking inside a compiled graph, and choosing what it persists to."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph._internal._constants import CONFIG_KEY_TASK_ID
 from langgraph._internal._runnable import RunnableCallable
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.config import get_stream_writer
 from langgraph.pregel import Pregel
 from langgraph.pregel._messages import StreamMessagesHandler
@@ -22,6 +24,17 @@ def substitute_persistence(substitute: Substitute) -> None:
     def defaults(original: Any, graph: Pregel, config: RunnableConfig, **options: Any) -> Any:
         *before, checkpointer, store, cache, durability = original(graph, config, **options)
         return (*before, *substitute(graph, checkpointer, store, cache), durability)
+
+    def on_substitute(original: Any, graph: Pregel, *args: Any, **options: Any) -> Any:
+        own = graph.checkpointer
+        if isinstance(own, BaseCheckpointSaver) and (saver := substitute(graph, own, None, None)[0]) is not own:
+            graph = copy.copy(graph)
+            graph.checkpointer = saver
+        return original(graph, *args, **options)
+
+    for name in ("get_state", "get_state_history", "bulk_update_state"):  # These start no run.
+        patch(Pregel, name, takes=["config"])(on_substitute)
+        patch(Pregel, f"a{name}", takes=["config"])(on_substitute)
 
 
 def before_root_runs(edit: Callable[[dict[str, Any]], None]) -> None:
