@@ -29,17 +29,17 @@ class Tuned(Pregel):
     def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
         options["context"] = self._context(input, options.get("context"))
         with self._bound(config):  # Once, and not for each chunk of the stream beneath.
-            return untune(self).invoke(input, config, **options)
+            return untune(self).invoke(input, self._named(config), **options)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
         options["context"] = self._context(input, options.get("context"))
         with self._bound(config):
-            return await untune(self).ainvoke(input, config, **options)
+            return await untune(self).ainvoke(input, self._named(config), **options)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
         bound = self._bound(config)
         options["context"] = self._context(input, options.get("context"))
-        chunks: Any = super().stream(input, config, **options)
+        chunks: Any = super().stream(input, self._named(config), **options)
         with closing(chunks):
             while True:
                 # Entered for each chunk, so that the code which reads the stream stays outside.
@@ -52,7 +52,7 @@ class Tuned(Pregel):
     async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
         bound = self._bound(config)
         options["context"] = self._context(input, options.get("context"))
-        chunks: Any = super().astream(input, config, **options)
+        chunks: Any = super().astream(input, self._named(config), **options)
         async with aclosing(chunks):
             while True:
                 with bound:
@@ -68,6 +68,13 @@ class Tuned(Pregel):
     async def abulk_update_state(self, config: RunnableConfig, *args: Any, **options: Any) -> RunnableConfig:
         with self._bound(config):
             return await super().abulk_update_state(config, *args, **options)
+
+    def _named(self, config: RunnableConfig | None) -> RunnableConfig | None:
+        """Early in LangGraph 1.2, a call's metadata replaces the graph's, which names the program."""
+        if not (config and config.get("metadata")):
+            return config
+        own = {key: value for key, value in (self.config or {}).get("metadata", {}).items() if key.startswith("kit_")}
+        return {**config, "metadata": own | config["metadata"]}
 
     def _bound(self, config: RunnableConfig | None) -> context.Reentered:
         namespace = namespace_in((config or {}).get("metadata")) or current_namespace()

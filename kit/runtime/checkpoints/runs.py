@@ -102,7 +102,9 @@ class RunLock:
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         # Under LangGraph's default a node starts before the last step is stored, or has been refused.
         unset = given.get("durability") is None and given.get("checkpoint_during") is None and not self.durability
-        return {**given, "durability": "sync"} if unset else given
+        # Early in 1.2, LangGraph's background writes of a delta channel can wait on each other for ever.
+        may_hang = given.get("durability") == "async" and not private.DELTAS_ARE_SOUND
+        return {**given, "durability": "sync"} if unset or may_hang else given
 
     @contextmanager
     def naming_the_node(self) -> Iterator[None]:
