@@ -3,6 +3,7 @@
 import json
 import uuid
 from datetime import timedelta
+from importlib.metadata import version
 from pathlib import Path
 
 import dspy
@@ -17,6 +18,10 @@ from graphs.store import FileStore
 from kit.temporal import DurableGraph
 from kit.testing import scripted_lm
 from programs.heartbeat import LONGEST_NOTE, MOST_NOTES, Memory, oldest_event, post
+
+falls_back = pytest.mark.skipif(
+    version("langgraph").startswith("1.2."), reason="Early in 1.2, LangGraph raises an error that a handler has taken."
+)
 
 REPORT = """
 import re
@@ -51,7 +56,9 @@ def alarmed(prompt):
     }
 
 
-@pytest.mark.parametrize(("example", "reply"), [(report, reads_the_prompt), (heartbeat, alarmed)])
+@pytest.mark.parametrize(
+    ("example", "reply"), [pytest.param(report, reads_the_prompt, marks=falls_back), (heartbeat, alarmed)]
+)
 def test_an_example_compiles_and_sends_nothing_while_it_is_scored(example, reply, monkeypatch):
     task = example.task
     assert len({repr(row.inputs()) for row in (*task.train, *task.val, *task.test)}) == sum(
@@ -64,6 +71,7 @@ def test_an_example_compiles_and_sends_nothing_while_it_is_scored(example, reply
     assert not Path(".kit/outbox.jsonl").exists()
 
 
+@falls_back
 def test_the_reports_searches_both_recover_and_fall_back():
     with dspy.context(lm=scripted_lm(reads_the_prompt)):
         rows = kit.evaluate(report.graph, report.metric, report.task.test).rows
@@ -111,6 +119,7 @@ task = kit.Task(graph=graph, lm=learner_lm())
     assert (server(run.result()), Path("paid").read_text()) == ({"answer": "it went through"}, "x")
 
 
+@falls_back
 def test_the_mini_engine_and_temporal_agree_on_the_report(address):
     assert [(row.agrees, row.detail) for row in compare(pair(address))] == [(True, "")]
     with pair(address).real.work(Path()) as work:

@@ -73,6 +73,7 @@ def test_rerunning_a_killed_caller_pays_for_no_finished_row(server, write_task, 
     caller.kill()
     caller.wait()
     Path("hold").unlink()
+    until(lambda: finished(server, queue) == 8)  # A row that is still running would count as the rerun's own.
     assert main(command) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["rows"], report["usage"]["calls"], report["usage"]["replayed"]["calls"]) == (8, 0, 8)
