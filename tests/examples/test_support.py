@@ -4,10 +4,13 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 import kit
 from evals import support
 from graphs.support import build
 from kit.cli.main import main
+from kit.private.dspy.providers import IS_3_4
 from kit.testing import scripted_chat_model
 
 
@@ -48,6 +51,7 @@ def test_the_database_shows_who_kept_to_the_rules_and_pass_k_who_did_so_every_ti
     assert report.pass_all_k[0] == 0.5 < report.pass_at_k[0] and "pass^2" in str(report)
 
 
+@pytest.mark.skipif(IS_3_4, reason="DSPy 3.4's bootstrap picks among a run's calls by a hash of their pickle.")
 def test_an_async_compile_teaches_a_refusal_from_the_conversations_that_ended_right():
     def gives_in(prompt):
         is_first_of_its_kind = "Order 101" in prompt.text or "is 101" in prompt.text or "order 101" in prompt.text

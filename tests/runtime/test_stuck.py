@@ -5,6 +5,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from kit.runtime.stuck import stuck
 from kit.testing import scripted_lm
+from tests.runtime.tools.conftest import ReAct
 
 
 def exchange(number, result):
@@ -27,7 +28,7 @@ def test_messages_are_compared_by_action_and_result_alone():
 
 def test_reacts_history():
     calls = [{"name": "poll", "args": {}}] * 3 + [{"name": "submit", "args": {"answer": "no"}}]
-    agent = dspy.ReAct("task -> answer", tools=[dspy.Tool(lambda: "pending", name="poll")])
+    agent = ReAct("task -> answer", tools=[dspy.Tool(lambda: "pending", name="poll")])
     agent.set_lm(scripted_lm([{"next_thought": "Hm.", "tool_calls": {"tool_calls": [call]}} for call in calls]))
     events = agent(task="go").history.messages
     assert stuck(dspy.History(messages=events[:3])) and not stuck(dspy.History(messages=events))
