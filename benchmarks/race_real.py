@@ -44,7 +44,7 @@ def run_side(side: str, task: Any, splits: Splits, folder: Path, seed: int) -> N
         report = kit.evaluate(subject, task.metric, splits["test"], **(task.options if side == "uncompiled" else {}))
         if not report.complete:
             raise SystemExit(f"The test stopped early: {report.stopped}. Run the same command to carry on.")
-        scores, tokens = [row.score for row in report.rows], report.per_row["tokens"]
+        scores, tokens = [row.score for row in report.rows], report.per_row["tokens"] or 0
     write_atomically(folder / f"{side}.json", json.dumps({"scores": scores, "tokens": tokens}))
 
 

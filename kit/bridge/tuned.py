@@ -70,11 +70,10 @@ class Tuned(Pregel):
             return await super().abulk_update_state(config, *args, **options)
 
     def _named(self, config: RunnableConfig | None) -> RunnableConfig | None:
-        """Early in LangGraph 1.2, a call's metadata replaces the graph's, which names the program."""
-        if not (config and config.get("metadata")):
+        """Early in 1.2, LangGraph drops the graph's metadata for a call's, or writes the first thread's id into it."""
+        if not config or not (config.get("metadata") or "thread_id" in config.get("configurable", {})):
             return config
-        own = {key: value for key, value in (self.config or {}).get("metadata", {}).items() if key.startswith("kit_")}
-        return {**config, "metadata": own | config["metadata"]}
+        return {**config, "metadata": (self.config or {}).get("metadata", {}) | (config.get("metadata") or {})}
 
     def _bound(self, config: RunnableConfig | None) -> context.Reentered:
         namespace = namespace_in((config or {}).get("metadata")) or current_namespace()
