@@ -14,6 +14,7 @@ from langgraph.types import Command, RetryPolicy, Send
 import kit
 from kit.context import RunningRow, using
 from kit.errors import Halt
+from kit.private.langgraph.checkpoints import DELTAS_ARE_SOUND
 from kit.runtime import intents
 from kit.runtime.tools import ToolError, attempt, effect_key, settle, unknown_effects
 
@@ -212,6 +213,7 @@ def test_a_result_that_comes_after_the_timeout_settles_the_effect(parts, awaited
     assert run.send(None).results == ["late"]
 
 
+@pytest.mark.skipif(not DELTAS_ARE_SOUND, reason="On this LangGraph, the kit never saves a step in the background.")
 def test_no_effect_until_the_step_before_is_saved(parts, saver, monkeypatch):
     def slowly(config, checkpoint, metadata, versions, put=saver.put):
         time.sleep(0.1)
