@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from kit import tracking
-
 SCRIPT = """
 import dspy, kit
 from kit.testing import scripted_lm
@@ -28,7 +26,6 @@ OUT = Path("tuned/job.json")
 
 @pytest.fixture
 def compiled(command, monkeypatch):
-    monkeypatch.setattr(tracking, "track", lambda: None, raising=False)
     monkeypatch.setattr("kit.track", lambda: None)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 

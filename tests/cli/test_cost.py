@@ -19,7 +19,6 @@ task = kit.Task(graph=two_steps(), metric=exact, lm=large, models=models, goal="
 
 @pytest.fixture
 def job():
-    sys.modules.pop("job", None)  # Other tests have scripts of that name.
     Path("job.py").write_text(SCRIPT)
     yield "job.py"
     sys.modules.pop("job", None)
