@@ -4,8 +4,10 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from kit.errors import KitError
 
@@ -19,21 +21,29 @@ MAX_STORED_BYTES = 256 * 2**20
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Replace the content only: a link still points to the file, and the file keeps its permissions."""
     target = Path(os.path.realpath(path))
+    with replacing(target, shown=path) as file:
+        if target.exists():
+            shutil.copymode(target, file.name)
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def replacing(target: Path, shown: object = None) -> Iterator[BinaryIO]:
+    """A draft that takes the file's place once it is whole and on disk. An error names the file as `shown`."""
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
-                if target.exists():
-                    shutil.copymode(target, draft)
-                file.write(content.encode() if isinstance(content, str) else content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise KitError(f"Cannot write {path}: {error.strerror}. Choose a writable place with free space.") from error
+        mend = "Choose a writable place with free space."
+        raise KitError(f"Cannot write {shown or target}: {error.strerror}. {mend}") from error
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

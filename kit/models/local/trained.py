@@ -1,11 +1,10 @@
 """A trained model's GGUF file: what it says of its training, and its place beside a saved program."""
 
 import hashlib
-import os
 import shutil
 import struct
-import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +12,7 @@ from typing import BinaryIO
 from pydantic import BaseModel
 
 from kit.errors import KitError
-from kit.files import parse_versioned
+from kit.files import parse_versioned, replacing
 from kit.models.local import weights
 from kit.models.local.shortening import KnownPrompt
 
@@ -66,20 +65,12 @@ def trained_folder() -> Path:
 
 def copy_into(folder: Path, file: Path) -> None:
     """Its name has its digest, so no other program's weights are overwritten."""
-    target, draft = folder / file.name, folder / f".{file.name}.{uuid.uuid4().hex[:8]}"
-    try:
+    target = folder / file.name
+    with suppress(OSError):  # An unreadable copy is replaced, and an unreadable source reported below.
         if target.is_file() and sha256_of(target) == sha256_of(file):
             return
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            shutil.copyfile(file, draft)
-            with draft.open("r+b") as copy:
-                os.fsync(copy.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise KitError(f"Cannot write {target}: {error.strerror}. Choose a writable place with free space.") from error
+    with replacing(target) as copy, file.open("rb") as weights:
+        shutil.copyfileobj(weights, copy)
 
 
 def file_name(model: str) -> str:
