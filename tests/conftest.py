@@ -20,17 +20,24 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Give each test its own working folder and an empty reply cache."""
+    """Give each test its own working folder, an empty reply cache, and no key that another test made known."""
     import dspy
 
     import kit.tracking
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "reply-cache"))
+    monkeypatch.setattr("kit.redaction._added_secrets", set())
     dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=True)
     dspy.settings.trace.clear()
     yield
     kit.tracking.untrack()
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """An MLflow store for many tests, since making one takes seconds."""
+    return tmp_path_factory.mktemp("mlruns")
 
 
 @pytest.fixture

@@ -57,7 +57,6 @@ ORDINARY = [
 @pytest.fixture(autouse=True)
 def nothing_added(monkeypatch):
     monkeypatch.setattr(redaction, "_added_patterns", [])
-    monkeypatch.setattr(redaction, "_added_secrets", set())
 
 
 @pytest.mark.parametrize(("text", "secret"), LEAKS)

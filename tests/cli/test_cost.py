@@ -7,7 +7,7 @@ import pytest
 SCRIPT = """
 import kit
 from kit.testing import scripted_lm
-from tests.optimize.test_cost import CHEAP, DEAR, able, only_picks
+from tests.optimize.priced import CHEAP, DEAR, able, only_picks
 from tests.shapes import exact, rows, two_steps
 
 large = scripted_lm(able, name="large", price=DEAR, cache=True)

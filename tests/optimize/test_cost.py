@@ -13,20 +13,11 @@ from benchmarks import cost as benchmark
 from kit.cli.compile_saving import decide
 from kit.optimize.cost.selection import holds
 from kit.testing import scripted_chat_model, scripted_lm
+from tests.optimize.priced import CHEAP, DEAR, able, only_picks
 from tests.providers import KEY, Providers
 from tests.shapes import chain, exact, rows, two_steps
 
 SPLITS = {"train": rows(12), "val": rows(12, 100), "test": rows(12, 200)}
-DEAR, CHEAP = (10, 30), (0.1, 0.3)
-
-
-def able(prompt):
-    text = str(next(iter(prompt.inputs.values())))
-    return {name: text.upper() if name == "answer" else text for name in prompt.output_fields}
-
-
-def only_picks(prompt):
-    return able(prompt) if "topic" in prompt.output_fields else {"answer": "?"}
 
 
 def picks_once_taught(prompt):

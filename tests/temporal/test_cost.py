@@ -4,7 +4,7 @@ import kit
 from kit.temporal import Fleet
 
 TASK = """
-from tests.optimize.test_cost import CHEAP, DEAR, able, only_picks
+from tests.optimize.priced import CHEAP, DEAR, able, only_picks
 large, small = scripted_lm(able, name="large", price=DEAR), scripted_lm(only_picks, name="small", price=CHEAP)
 task = kit.Task(
     graph=two_steps(), metric=exact, train=rows(4), val=rows(6, 100), test=rows(2, 200), lm=large, models=[large, small]

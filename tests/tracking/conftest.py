@@ -7,19 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kit import redaction, tracking
-
-
-@pytest.fixture(autouse=True)
-def tracking_ends_with_the_test(monkeypatch):
-    monkeypatch.setattr(redaction, "_added_secrets", set())
-    yield
-    tracking.untrack()
-
-
-@pytest.fixture(scope="session")
-def shared_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("mlruns")
+from kit import tracking
 
 
 @pytest.fixture
