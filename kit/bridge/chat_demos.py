@@ -20,7 +20,7 @@ _ABOUT_TURNS = (
 )
 _ABOUT_TEXT = "Worked examples from other conversations, which are no part of this one:"
 # Providers refuse a call with no result after it, and some a user's turn straight after a result.
-_NO_RESULT, _NO_MORE = "(left out of this example)", "(The example ends here.)"
+NO_RESULT, NO_MORE = "(left out of this example)", "(The example ends here.)"
 
 
 def split(messages: Sequence[BaseMessage]) -> tuple[Sequence[BaseMessage], list[dict[str, Any]]]:
@@ -108,9 +108,9 @@ def _as_turns(number: int, request: Any, turns: list[dict[str, Any]]) -> Iterato
         made = [{"id": id, "name": call["name"], "args": call["args"]} for id, call in zip(ids, calls, strict=True)]
         yield AIMessage(turn.get("content", ""), tool_calls=made)
         for id, call in zip(ids, calls, strict=True):
-            yield ToolMessage(call.get("result") or _NO_RESULT, tool_call_id=id, name=call["name"])
+            yield ToolMessage(call.get("result") or NO_RESULT, tool_call_id=id, name=call["name"])
     if turns[-1].get("tool_calls"):
-        yield AIMessage(_NO_MORE)
+        yield AIMessage(NO_MORE)
 
 
 def _as_text(request: Any, turns: list[dict[str, Any]]) -> str:

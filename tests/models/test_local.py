@@ -26,6 +26,7 @@ from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 
 import kit
 from kit import context
+from kit.bridge.chat_demos import NO_MORE, NO_RESULT
 from kit.context import RunningRow
 from kit.models.factory import chat_model
 from kit.models.failures import classify
@@ -308,6 +309,14 @@ def test_earlier_calls_are_shown_as_the_model_must_write_them():
         '{"tool": "book", "args": {"when": "noon", "guests": 2}}',
         "The book tool says: Booked.",
     ]
+
+
+def test_a_demo_that_ends_in_a_call_is_not_padded():
+    call = lm15.ToolCallPart("1", "book", {"when": "noon"})
+    demo = lm15.Message.user("Lunch?"), lm15.Message.assistant([call])
+    padding = lm15.Message.tool("1", NO_RESULT), lm15.Message.assistant(NO_MORE)
+    turns = tools.as_text(lm15.Request("m", (*demo, *padding, lm15.Message.user("Dinner?"))))
+    assert [turn["role"] for turn in turns] == ["user", "assistant", "user"]
 
 
 def test_time_in_the_queue_is_not_the_rows_time(babbler):

@@ -26,7 +26,7 @@ from kit.models.short import ShortAdapter
 from kit.private.dspy.providers import engine_of
 
 # Part of the cache key. Raise it when the same request would get another reply.
-_DECODING_VERSION = 1
+_DECODING_VERSION = 2
 DEFAULT_CONTEXT = 8192
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from dspy import lm15
 
+from kit.bridge.chat_demos import NO_MORE, NO_RESULT
 from kit.models.local.decoding import Reply
 from kit.values import digest
 
@@ -35,10 +36,13 @@ def as_text(request: lm15.Request, small: bool = True, written: Callable[..., st
             if part.type == "tool_call":
                 names[part.id] = part.name
                 lines.append(written(part.name, part.input, schemas.get(part.name, {})))
-            elif part.type == "tool_result":
-                lines.append(f"The {names.get(part.id, 'last')} tool says: {_text(part.content)}")
+            elif part.type == "tool_result" and (result := _text(part.content)) != NO_RESULT:
+                lines.append(f"The {names.get(part.id, 'last')} tool says: {result}")
         role = {"tool": "user", "developer": "system"}.get(message.role, message.role)
-        messages.append({"role": role, "content": "\n".join(filter(None, lines))})
+        content = "\n".join(filter(None, lines))
+        # A demo that ends in a call is padded for providers. Here that would be a third of it, and be imitated.
+        if (message.role, content) not in (("tool", ""), ("assistant", NO_MORE)):
+            messages.append({"role": role, "content": content})
     return messages
 
 
