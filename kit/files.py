@@ -29,21 +29,27 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
 
 @contextmanager
 def replacing(target: Path, shown: object = None) -> Iterator[BinaryIO]:
-    """A draft that takes the file's place once it is whole and on disk. An error names the file as `shown`."""
+    """An open draft of the file. An error names the file as `shown`."""
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with drafting(target, draft), draft.open("wb") as file:
+            yield file
     except OSError as error:
         mend = "Choose a writable place with free space."
         raise KitError(f"Cannot write {shown or target}: {error.strerror}. {mend}") from error
+
+
+@contextmanager
+def drafting(target: Path, draft: Path) -> Iterator[Path]:
+    """The draft takes the file's place once it is whole and on disk."""
+    try:
+        yield draft
+        with draft.open("rb" if os.name == "posix" else "r+b") as file:  # It may have a read-only file's mode.
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

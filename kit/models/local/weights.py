@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from kit.files import drafting
 from kit.models.failures import ModelSetupError
 from kit.models.identity import digest
 
@@ -82,19 +83,13 @@ def _convert_once(folder: Path, target: Path, name: str) -> None:
 
 
 def write_once(target: Path, write: Callable[[Path], None]) -> None:
-    draft = target.with_suffix(".draft")
+    """Of several processes, one writes the file and the others wait for it."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")):
-            if target.exists():
-                return
-            try:
-                write(draft)
-                with draft.open("r+b") as file:
-                    os.fsync(file.fileno())
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            if not target.exists():
+                with drafting(target, target.with_suffix(".draft")) as draft:  # One name, so a kill leaves one draft.
+                    write(draft)
     except OSError as error:
         raise ModelSetupError(
             f"Cannot write {target}: {error}. Set KIT_CACHE_DIR to a place with free space."
