@@ -28,9 +28,12 @@ def run(args: argparse.Namespace) -> int:
     if not args.out:
         output.show(f"{reading}\nWrite them for review with --out FILE.", reading.to_dict())
         return 0
-    added = write_for_review(args.out, reading.rows)
+    added, outdated = write_for_review(args.out, reading.rows)
     inputs = dict.fromkeys(name for row in reading.rows for name in row.inputs() if name not in REPLAYED)
     command = shlex.join(["kit", "compile", args.task or "TASK", "--data", args.out, "--inputs", ",".join(inputs)])
     text = f"{reading}\nAdded {added:,} to {args.out}. Once you have reviewed them, run: {command}"
-    output.show(text, reading.to_dict() | {"out": args.out, "added": added})
+    if outdated:
+        mend = "To take it, delete their rows and run this again"
+        text += f"\nSome traces in the file have newer feedback. {mend}: {', '.join(outdated)}"
+    output.show(text, reading.to_dict() | {"out": args.out, "added": added, "outdated": outdated})
     return 0

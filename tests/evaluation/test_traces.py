@@ -33,14 +33,9 @@ from tests.evaluation.test_conversations import agent, one_node
 REPLY = kit.graders.exact_match("messages", "answer")
 
 
-@pytest.fixture(scope="session")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("mlruns")
-
-
 @pytest.fixture
-def live(store):
-    kit.track(store, experiment=uuid.uuid4().hex)
+def live(shared_folder):
+    kit.track(shared_folder, experiment=uuid.uuid4().hex)
 
 
 def on(thread):
@@ -322,15 +317,33 @@ def test_a_thumbs_down_goes_to_the_judge_with_its_comment():
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
 def test_a_reviewers_edits_stay_and_an_empty_label_is_none(name):
     rows = [trace_row("=1+1", answer="wrong"), trace_row("b", thumb="down"), trace_row("c", "t", answer="C")]
-    assert write_for_review(name, rows[:2]) == 2
+    assert write_for_review(name, rows[:2]) == (2, [])
     Path(name).write_text(Path(name).read_text().replace("wrong", "=1+1"))
-    assert write_for_review(name, rows) == 1
+    assert write_for_review(name, rows) == (1, [])
     read = kit.examples(name, inputs="question")
     assert [dict(row) for row in read[1:]] == [dict(row) for row in rows[1:]]
     assert [row.score for row in kit.evaluate(SHOUT, kit.graders.exact_match(), read).rows] == [1, 1]
     Path(name).write_text(Path(name).read_text().replace("down", "dwon"))
     with pytest.raises(kit.KitError, match="has the thumb 'dwon'"):
         kit.examples(name, inputs="question")
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
+def test_a_deleted_row_stays_out_until_its_feedback_changes(name):
+    def delete(text):
+        Path(name).write_text("".join(line for line in Path(name).read_text().splitlines(True) if text not in line))
+
+    rows = [trace_row(question, answer="old") for question in ("kept", "dropped", "third")]
+    write_for_review(name, rows)
+    delete("dropped")
+    assert write_for_review(name, rows) == (0, [])
+    corrected = [trace_row(question, answer="new") for question in ("kept", "dropped")]
+    assert write_for_review(name, corrected) == (1, [rows[0].trace_id])
+    delete("kept")
+    assert write_for_review(name, corrected) == (1, [])
+    assert [row.answer for row in kit.examples(name, inputs="question")] == ["old", "new", "new"]
+    Path(name).unlink()
+    assert write_for_review(name, rows) == (3, [])
 
 
 def strict_after_examples(prompt):
