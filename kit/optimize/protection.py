@@ -18,6 +18,7 @@ from kit.optimize.splits import Splits
 from kit.values import digest
 
 LARGE_LOSS = 0.2  # On a group that is not protected, a smaller loss is left for the test to name.
+FEW_MISSES = 4  # A group that is not protected has little to lose if so many rows were all missed uncompiled.
 FULL_CHECKS = 2  # Without a protected group, so many other programs may run every validation row.
 
 
@@ -104,17 +105,27 @@ class GroupGuard:
         return shows_gain(self.gaps(candidate))
 
     def _hurt(self, candidate: Scored, groups: Iterable[Group]) -> list[Group]:
-        hurt = list(groups)
+        hurt = [group for group in groups if group in self._protected or not self._was_missed(group)]
         # A score that is not known is taken at its worst, so that only the groups still in doubt cost any runs.
-        for subject, only_misses in ((candidate, False), (self._uncompiled, True), (self._uncompiled, False)):
+        # A loss needs a row that one passes and the other misses, so the side that rules out more rows goes first.
+        uncompiled = self._uncompiled
+        is_weak = fmean(uncompiled.scores.values() or [1]) < 1 - fmean(candidate.scores.values() or [1])
+        first, second = (uncompiled, candidate) if is_weak else (candidate, uncompiled)
+        for subject, only_doubtful in ((first, False), (second, True), (second, False)):
             hurt = [group for group in hurt if self._could_be_hurt(candidate, group)]
             keys = [key for group in hurt for key in self._groups[group]]
-            self._scores(subject, [key for key in keys if not only_misses or candidate.scores[key] < 1])
+            self._scores(subject, [key for key in keys if not only_doubtful or self._worst_loss(candidate, key) > 0])
         return [group for group in hurt if self._could_be_hurt(candidate, group)]
 
+    def _was_missed(self, group: Group) -> bool:
+        known = [self._uncompiled.scores[key] for key in self._groups[group] if key in self._uncompiled.scores]
+        return len(known) >= FEW_MISSES and not any(known)
+
+    def _worst_loss(self, candidate: Scored, key: str) -> float:
+        return self._uncompiled.scores.get(key, 1.0) - candidate.scores.get(key, 0.0)
+
     def _could_be_hurt(self, candidate: Scored, group: Group) -> bool:
-        was, now = self._uncompiled.scores, candidate.scores
-        loss = fmean(was.get(key, 1.0) - now.get(key, 0.0) for key in self._groups[group])
+        loss = fmean(self._worst_loss(candidate, key) for key in self._groups[group])
         return loss > (ROUNDING if group in self._protected else LARGE_LOSS - ROUNDING)
 
     def _scores(self, subject: Scored, keys: Sequence[str]) -> list[float]:

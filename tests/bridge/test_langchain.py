@@ -179,6 +179,15 @@ def test_an_agent_learns_its_tool_calls_from_labels():
     assert {call["name"] for call in calls} == {"book", "weather"}
 
 
+def test_few_rows_are_bootstrapped_where_labels_give_an_agents_only_reply():
+    tools = [each.model_copy(update={"return_direct": True}) for each in (weather, book)]
+    model = scripted_chat_model({"tool_calls": [{"name": "weather", "args": {"city": "Nowhere"}}]})
+    race = kit.Race(metric := kit.graders.tool_calls("tool", args="args"))
+    rows = {"train": trips(0, 38), "val": trips(40, 30)}
+    result = kit.compile(create_agent(model, tools), metric, optimizer=race, allow_effects=True, **rows)
+    assert any(note.startswith("None of the 12 training runs passed") for note in result.notes)
+
+
 def test_a_worked_demo_shows_an_agents_whole_turn():
     result, _ = compiled_agent(scripted_chat_model(traveller), "bootstrap")
     demo = result.program.saved().call_sites[0].tuning.demos[0]

@@ -56,6 +56,15 @@ def test_a_shortcut_that_beats_the_model_is_chosen_and_reported(module):
     assert not unlike.shortcuts and len(lm.prompts) >= 30
 
 
+@pytest.mark.parametrize("slips", [False, True])
+def test_no_call_pays_for_more_nearest_demos_than_have_helped(slips):
+    lm = copier(slips)
+    kit.compile(classifier(), METRIC, lm=lm, optimizer=kit.Race(METRIC, rows=400), **splits())
+    shown = [len(prompt.demos) for prompt in lm.prompts]
+    lists = {str(prompt.demos) for prompt in lm.prompts if len(prompt.demos) > 8 + 4}
+    assert 8 in shown and len(lists) <= 6  # Those are fixed ones: nearest demos would differ in each call.
+
+
 def test_a_chat_model_gets_a_shortcut_too():
     model = scripted_chat_model(lambda prompt: copied(prompt, slips=True))
     result = kit.compile(chat_shapes.an_agent(model), METRIC, workers=1, **splits())

@@ -5,7 +5,9 @@ import pytest
 
 import kit
 from kit.cli.compile_saving import decide
+from kit.evaluation.groups import Group
 from kit.evaluation.rows import Row
+from kit.evaluation.runner import Runner
 from kit.optimize.protection import GroupGuard, Grouping, Scored
 from kit.testing import scripted_lm
 from tests.shapes import chain, exact
@@ -88,6 +90,19 @@ def test_by_default_the_winner_gives_way_only_to_a_program_that_is_about_as_good
     assert guard.choose(winner, [missing(urgent[:3]), runner_up, runner_up, runner_up]) is (
         runner_up if is_taken else winner
     )
+
+
+@pytest.mark.parametrize(("protected", "asked"), [((), 4), ([Group("answer", "later")], 4 + 16)])
+def test_the_check_runs_only_rows_that_could_show_a_loss(protected, asked):
+    val = splits()["val"]
+    seen = [row for row in val if row.answer == "later"][:4]
+    programs = [kit.GraphProgram(dspy.Predict("question -> answer")) for _ in range(2)]
+    uncompiled = Scored.of(programs[0], [Row(0, row, score=0) for row in seen])
+    winner = Scored.of(programs[1], [Row(0, row, score=float(row is seen[0])) for row in seen])
+    guard = GroupGuard(uncompiled, val, Grouping(["answer"], protected), Runner(exact))
+    with dspy.context(lm=(lm := scripted_lm({"answer": "?"}))):
+        assert guard.choose(winner, []) is winner
+    assert len(lm.prompts) == asked and len(winner.scores) == 4
 
 
 def test_a_program_that_tests_worse_on_a_protected_group_is_not_saved():

@@ -40,7 +40,6 @@ class Bootstrapper:
         tried: dict[bool, set[Demo]] = {True: set(), False: set()}
         labelled = True
         prompts = self._prompts(labelled)
-        thorough = thorough or len(pool.signatures) > 1 or not all(map(pool.labels_suffice, pool.signatures))
         while not pool.runs or self._wants_more(allowance, thorough):
             rows = self._next_rows(prompts, tried[labelled], tried[not labelled])
             if not rows:
@@ -64,7 +63,7 @@ class Bootstrapper:
     def _wants_more(self, allowance: int, thorough: bool) -> bool:
         pool = self._pool
         spent = len(pool.runs)
-        if not thorough:
+        if not thorough and len(pool.signatures) == 1 and pool.labels_suffice(*pool.signatures):
             affordable = spent + BATCH <= allowance * LIGHT_SHARE or (not pool.passes and spent < 2 * BATCH)
             return len(pool.passes) < LIGHT_PASSES and affordable
         if len(pool.passes) < FEWEST_PASSES:

@@ -43,12 +43,14 @@ class DemoPool:
         self.runs: list[tuple[Demo, Row]] = []
         self.passes: list[tuple[Demo, Row]] = []
         self.worked: dict[str, list[Demo]] = {name: [] for name in self.signatures}
+        self._unused: dict[str, set[str]] = {}
         self.labelled = {name: self._from_labels(name, {}) for name in self.signatures}
         self._columns: dict[str, dict[str, str]] = {}
         self._threshold = threshold
 
     def add(self, runs: Sequence[tuple[Demo, Row]]) -> None:
         self.runs += runs
+        self._unused = {name: self._never_filled(name) for name in self.site_labels.sites}
         self.passes = self._passing()
         self.worked = {name: self._from_passes(name) for name in self.signatures}
 
@@ -68,7 +70,8 @@ class DemoPool:
         return any(self.is_complete(name, demo) for demo in self.labelled[name])
 
     def is_complete(self, name: str, demo: Demo) -> bool:
-        return demo.worked or all(field in demo.example for field in self.signatures[name].fields)
+        unused = self._unused.get(name, ())
+        return demo.worked or all(field in demo.example or field in unused for field in self.signatures[name].fields)
 
     def label_count(self, name: str) -> int:
         """How many demos it takes to show each value of this predictor's outputs."""
@@ -86,6 +89,11 @@ class DemoPool:
         labelled = [demo.size for demo in self._from_labels(name, {})]
         from_labels = min(PLAIN_LABELLED, len(labelled)) * fmean(labelled or [0])
         return PLAIN_RUNS * sum(worked.values()) / max(len(self.passes), 1) + from_labels
+
+    def _never_filled(self, name: str) -> set[str]:
+        """Inputs that no run gave a value, such as the earlier steps of an agent that ends with its first call."""
+        calls = [inputs for _, run in self.runs for called, inputs, _ in run.trace if called == name]
+        return {field for field in self.signatures[name].input_fields if calls and not any(c.get(field) for c in calls)}
 
     def _passing(self) -> list[tuple[Demo, Row]]:
         finished = [(row, run) for row, run in self.runs if run.status == "ok"]

@@ -21,6 +21,10 @@ def shows_gain(gaps: Sequence[float]) -> bool:
     return _lead(gaps) >= PROBABLY_AHEAD or fmean(gaps) >= LARGE_GAIN
 
 
+def shows_clear_gain(gaps: Sequence[float]) -> bool:
+    return _lead(gaps) >= CLEARLY_AHEAD
+
+
 def _lead(gaps: Sequence[float]) -> float:
     """In standard errors, were each gap as likely to have the other sign. For pass or fail, McNemar's statistic."""
     return round(sum(gaps) / (math.hypot(*gaps) or 1), 9)

@@ -10,6 +10,7 @@ from kit.optimize.labels import Tag, interleave
 from kit.optimize.race.candidates import Candidate, Prompt, describe
 from kit.optimize.race.coverage import Demo
 from kit.optimize.race.demo_pool import DemoPool
+from kit.optimize.race.evidence import shows_clear_gain
 from kit.optimize.race.label_balance import label_shares
 from kit.optimize.race.pooling import Pooled
 from kit.optimize.race.score_model import ScoreModel
@@ -136,7 +137,7 @@ class Proposer:
     ) -> Iterator[Prompt]:
         prompt = ranked[0].prompts[name]
         if pooled := self.pooled.get(name):
-            yield from map(_tidied, self._pooled_alternatives(name, replace(prompt, pooled=pooled)))
+            yield from map(_tidied, self._pooled_alternatives(name, replace(prompt, pooled=pooled), ranked))
         if prompt.demos and not prompt.nearest:
             worth, shape = model.demo_effects(name), (prompt.worked, len(prompt.demos))
             yield replace(prompt, demos=self._draw(name, *shape, {d: TRUST * w for d, w in worth.items()}, missed))
@@ -154,11 +155,14 @@ class Proposer:
             other = runner_up.prompts[name]
             yield _tidied(replace(prompt, demos=other.demos, nearest=other.nearest, pooled=pooled))
 
-    def _pooled_alternatives(self, name: str, prompt: Prompt) -> Iterator[Prompt]:
+    def _pooled_alternatives(self, name: str, prompt: Prompt, ranked: Sequence[Candidate]) -> Iterator[Prompt]:
         pooled, pool = self.pooled[name], self._pool
         for shortcut in (None, *pooled.shortcuts):
             yield replace(prompt, shortcut=shortcut)
-        for count in (pooled.count // 2, pooled.count, 2 * pooled.count):
+        # Every call pays for its nearest demos in full, so they are doubled only if the last doubling clearly helped.
+        fewer = (other for other in ranked if 0 < other.prompts[name].nearest < prompt.nearest)
+        more_help = any(shows_clear_gain(ranked[0].gaps_to(other)) for other in fewer)
+        for count in (pooled.count // 2, pooled.count, 2 * pooled.count)[: 2 + more_help]:
             yield replace(prompt, demos=(), nearest=count)
         few = pool.coverage.choose(pool.worked[name] or pool.labelled[name], FEW)
         yield replace(prompt, demos=tuple(few), nearest=prompt.nearest or pooled.count)

@@ -123,13 +123,24 @@ class Selection:
         """A winner keeps a shortcut only if that beats the model which it stands in for."""
         uncompiled = self.candidates[0]
         for name in _shortcuts(winner):
-            twin = self._known(self._proposer.without_shortcut(winner, name))
+            twin = self._best_without_shortcut(winner, name)
             self._beats(winner, twin, floor=min(self._allowance.left, 0))
             if winner.lead_over(twin) <= 0:
                 winner = twin if twin.lead_over(uncompiled) > 0 else uncompiled
             if winner is uncompiled:
                 break
         return self._with_demos_restored(winner)
+
+    def _best_without_shortcut(self, winner: Candidate, name: str) -> Candidate:
+        """One that has been raced, if any: every new row of it is a model call that the winner does without."""
+        twin = self._known(self._proposer.without_shortcut(winner, name))
+        rivals = (
+            each
+            for each in self._ranked(ScoreModel(self.candidates))
+            if each.prompts[name].nearest and not each.prompts[name].shortcut and each.options == twin.options
+            if each.prompts | {name: twin.prompts[name]} == twin.prompts
+        )
+        return next(rivals, twin) if twin.prompts[name].nearest else twin
 
     def _with_demos_restored(self, winner: Candidate) -> Candidate:
         """A winner drops the author's demos, or leaves a predictor with none, only if that beats having them."""
