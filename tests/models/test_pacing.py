@@ -50,5 +50,5 @@ if __name__ == "__main__":
     for limit in (pacing.token_bucket, pacing.sliding_window):
         for headers in ({}, {"Retry-After": 1}):
             for library in ("dspy", "langchain"):
-                share, refusals = share_reached(limit, headers, library, rate=20, rows=600)
+                share, refusals = share_reached(limit, headers, library, rate=20, rows=400)
                 print(f"{limit.__name__} {headers} {library}: {share:.0%} of the rate, {refusals:.1f} refusals a row")
