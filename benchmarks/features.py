@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import chdir
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def agent_task(times: int) -> kit.Task:
 
 def conversation_task(times: int) -> kit.Task:
     rows = kit.examples([{"turns": [row.text, "And?", "Thanks."]} for row in texts(30 * times)], inputs="turns")
-    return kit.Task(**vars(agent_task(0)) | {"test": rows, "user": "turns"})
+    return replace(agent_task(0), test=rows, user="turns")
 
 
 def pool_task(times: int) -> kit.Task:
@@ -102,7 +103,7 @@ def in_python(task: kit.Task, is_async: bool) -> None:
         search = {name: getattr(task, name) for name in ("train", "val", "test", "models", "goal", "space")}
         run = partial(kit.acompile if is_async else kit.compile, on_estimate=str, **search)
     else:
-        run = partial(kit.aevaluate if is_async else kit.evaluate, examples=task.test)
+        run = partial(kit.aevaluate if is_async else kit.evaluate, examples=task.split("test") or [])
     with dspy.context(lm=task.lm):
         result = run(task.graph, task.metric, **task.options)
         if is_async:
