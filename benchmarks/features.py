@@ -58,7 +58,7 @@ def agent_task(times: int) -> kit.Task:
 
 def conversation_task(times: int) -> kit.Task:
     rows = kit.examples([{"turns": [row.text, "And?", "Thanks."]} for row in texts(30 * times)], inputs="turns")
-    return replace(agent_task(0), test=rows, user="turns")
+    return replace(agent_task(1), test=rows, user="turns")
 
 
 def pool_task(times: int) -> kit.Task:
