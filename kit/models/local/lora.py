@@ -1,7 +1,6 @@
 """Training a LoRA adapter and merging it into its checkpoint. Only this file needs PyTorch."""
 
 import math
-import os
 import random
 import shutil
 import time
@@ -15,6 +14,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from kit.files import drafting
 from kit.models.local.server import thread_count
 
 Tokens = tuple[list[int], list[int]]  # A prompt's and its reply's.
@@ -110,12 +110,9 @@ class Trainer:
         return torch.nn.functional.cross_entropy(logits.float(), tokens[:, 1:][scored], reduction="sum")
 
     def save(self) -> None:
-        adapter, draft = self._adapter(), self._state.with_suffix(".draft")
-        with draft.open("wb") as file:
-            torch.save({"adapter": adapter, "optimizer": self._optimizer.state_dict(), "losses": self.losses}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._state)
+        state = {"adapter": self._adapter(), "optimizer": self._optimizer.state_dict(), "losses": self.losses}
+        with drafting(self._state, self._state.with_suffix(".draft")) as draft, draft.open("wb") as file:
+            torch.save(state, file)
 
     def merge_into(self, folder: Path) -> None:
         """In full precision, as bfloat16 would round away much of what was learnt."""
